@@ -1,1 +1,44 @@
-//! x
+//! Learns which keys matter to each group of queries, and decides how many each head gets.
+//!
+//! - A [`Predictor`] projects Q and K to a few columns and selects keys from those. Its
+//!   [`Optimizer`] trains it on a [`Sample`] of the true attention.
+//! - A [`Profile`] keeps each head's sparsity and the recall that its predictor reaches.
+//! - [`share_density`] and [`HeadProfile::density_for`] turn profiles into budgets.
+//! - A [`Calibration`] tells the dispatcher when sparse attention is the faster kind.
+//!
+//! ```
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use dsv_kernels::{Density, Pattern};
+//! use dsv_predictor::{Optimizer, PredictorConfig, Sample};
+//! use dsv_random::Key;
+//!
+//! let (device, pattern) = (Device::flex(), Pattern::default());
+//! let random = || Tensor::<4>::random([1, 2, 1024, 32], Distribution::Normal(0.0, 1.0), &device);
+//! let (q, k) = (random(), random());
+//!
+//! let mut predictor = PredictorConfig::default().init(2, 32, Key::new(0, "weights"), &device)?;
+//! let mut optimizer = Optimizer::new(&predictor);
+//! let sample = Sample::for_learning(&q, &k, pattern, Key::new(0, "sample"))?;
+//! let lesson = predictor.study(&q, &k, &sample)?;
+//! optimizer.step(&mut predictor, lesson.gradient, 0.01);
+//!
+//! let selection = predictor.select(&q, &k, pattern, &[Density::new(0.25)?; 2])?;
+//! assert_eq!(selection.density().get(), 0.25);
+//! # Ok::<(), dsv_kernels::Error>(())
+//! ```
+
+mod budget;
+mod dispatch;
+mod loss;
+mod optimizer;
+mod predictor;
+mod profile;
+mod sample;
+
+pub use budget::share_density;
+pub use dispatch::Calibration;
+pub use loss::{Lesson, Loss};
+pub use optimizer::Optimizer;
+pub use predictor::{Predictor, PredictorConfig};
+pub use profile::{HeadProfile, Observation, Profile};
+pub use sample::Sample;

@@ -28,7 +28,9 @@ impl Key {
     /// The sequence that `seed` gives for one purpose, such as `"noise"` or a parameter's name.
     pub fn new(seed: u64, purpose: &str) -> Self {
         let root = Self(seed).with(purpose.len() as u64);
-        purpose.bytes().fold(root, |key, byte| key.with(byte.into()))
+        purpose
+            .bytes()
+            .fold(root, |key, byte| key.with(byte.into()))
     }
 
     /// An independent sequence for one step, sample or block.
@@ -39,7 +41,9 @@ impl Key {
 
     /// 64 random bits.
     pub fn bits(self, index: u64) -> u64 {
-        mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(GOLDEN)))
+        mix(self
+            .0
+            .wrapping_add(index.wrapping_add(1).wrapping_mul(GOLDEN)))
     }
 
     /// A value in `[0, 1)`.
@@ -76,7 +80,11 @@ mod tests {
 
     #[test]
     fn bits_are_the_published_splitmix64_sequence() {
-        let expected = [6457827717110365317, 3203168211198807973, 9817491932198370423];
+        let expected = [
+            6457827717110365317,
+            3203168211198807973,
+            9817491932198370423,
+        ];
         assert_eq!([0, 1, 2].map(|i| Key(1234567).bits(i)), expected);
     }
 

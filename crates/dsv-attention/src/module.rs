@@ -1,0 +1,229 @@
+//! The module, and what it does within a step.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::module::Module;
+use burn::tensor::{DType, Device, Tensor};
+use dsv_kernels::{Error, KernelPath, Pattern, Selection};
+use dsv_predictor::{Optimizer, Predictor, Sample};
+use dsv_random::Key;
+
+use crate::learning::Pending;
+use crate::schedule::{BlockPlan, Schedule};
+use crate::{AttentionConfig, Mode, Stage, window};
+
+/// The attention of every block of one model. Its Burn record holds the predictors; a
+/// [`snapshot`](Self::snapshot) holds all that an exact resume needs.
+///
+/// Tensors are `[batch, heads, tokens, head_dim]`, of any float type.
+#[derive(Module, Debug)]
+pub struct SparseAttention {
+    pub(crate) predictors: Vec<Predictor>,
+    #[module(skip)]
+    pub(crate) run: Run,
+}
+
+/// Everything but the predictors' weights.
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    pub config: AttentionConfig,
+    pub pattern: Pattern,
+    pub heads: usize,
+    pub seed: u64,
+    pub optimizers: Vec<Optimizer>,
+    pub schedule: Schedule,
+    pub plan: Vec<BlockPlan>,
+    pub pending: Shared<Pending>,
+    positions: Arc<[[u32; 3]]>,
+    /// The window for the sizes last seen.
+    window: Shared<Option<([usize; 4], Selection)>>,
+}
+
+/// What `&self` methods may change. A clone of the module shares it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Shared<T>(Arc<Mutex<T>>);
+
+impl<T> Shared<T> {
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Run {
+    pub fn replan(&mut self) {
+        self.plan = self.schedule.plan(&self.config, self.pattern, self.heads);
+    }
+}
+
+/// How one block's attention compares with dense attention on one batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The share of the true attention on the selected keys, over a sample of groups.
+    pub recall: f32,
+    /// The share of keys attended to, with the tail's.
+    pub density: f32,
+}
+
+impl AttentionConfig {
+    /// The module for `blocks` layers. `seed` sets the predictors' first weights and their samples.
+    pub fn init(
+        &self,
+        blocks: usize,
+        heads: usize,
+        head_dim: usize,
+        seed: u64,
+        device: &Device,
+    ) -> Result<SparseAttention, Error> {
+        self.validate()?;
+        let key = Key::new(seed, "predictor weights");
+        let predictors = (0..blocks as u64).map(|block| {
+            self.predictor
+                .init(heads, head_dim, key.with(block), device)
+        });
+        let predictors: Vec<_> = predictors.collect::<Result<_, _>>()?;
+        let mut run = Run {
+            config: self.clone(),
+            pattern: self.pattern()?,
+            heads,
+            seed,
+            optimizers: predictors.iter().map(Optimizer::new).collect(),
+            schedule: Schedule::new(self, blocks),
+            plan: Vec::new(),
+            pending: Shared::default(),
+            positions: Arc::default(),
+            window: Shared::default(),
+        };
+        run.replan();
+        Ok(SparseAttention { predictors, run })
+    }
+}
+
+impl SparseAttention {
+    /// Attention for `block`. When `q` is tracked by autodiff, the predictors learn from it too.
+    /// A trainer that recomputes blocks calls [`observe`](Self::observe) and
+    /// [`attend`](Self::attend) itself.
+    pub fn forward(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, Error> {
+        if q.is_tracked() {
+            self.observe(block, &q, &k)?;
+        }
+        self.attend(block, q, k, v)
+    }
+
+    /// Differentiable attention that changes nothing. Until the step ends, the same `q` and `k`
+    /// select the same keys.
+    pub fn attend(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, Error> {
+        let (given, computed) = (q.dtype(), self.dtype(&q));
+        let [q, k, v] = [q, k, v].map(|x| x.cast(computed));
+        let selection = self.selection(block, &q, &k)?;
+        Ok(dsv_kernels::attention(q, k, v, selection.as_ref())?.cast(given))
+    }
+
+    /// The recall and the density of what [`attend`](Self::attend) would select.
+    pub fn measure(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<Measurement, Error> {
+        let [q, k] = self.detached([q, k]);
+        let Some(selection) = self.selection(block, &q, &k)? else {
+            return Ok(Measurement {
+                recall: 1.0,
+                density: 1.0,
+            });
+        };
+        let key = Key::new(self.run.seed, "measured groups").with(block as u64);
+        let recall = Sample::for_profiling(&q, &k, self.run.pattern, key)?.recall(&selection)?;
+        Ok(Measurement {
+            recall,
+            density: selection.density().get(),
+        })
+    }
+
+    /// The stage of the next step.
+    pub fn stage(&self) -> Stage {
+        self.run.schedule.stage(&self.run.config)
+    }
+
+    /// Gives the window each token's frame, row and column, in the sequence's order. Without them it
+    /// takes the sequence as a line.
+    pub fn set_positions(&mut self, positions: &[[u32; 3]]) {
+        if *self.run.positions != *positions {
+            (self.run.positions, self.run.window) = (positions.into(), Shared::default());
+        }
+    }
+
+    /// Changes how keys are chosen, to compare the modes on the same weights. [`Mode::Dsv`] stays
+    /// dense until the predictors have been through stage 1.
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.run.config.mode = mode;
+        self.run.pattern = self
+            .run
+            .config
+            .pattern()
+            .expect("validated when the module was made");
+        self.run.replan();
+    }
+
+    /// `q` and `k` as the kernels will see them, outside autodiff.
+    pub(crate) fn detached(&self, tensors: [&Tensor<4>; 2]) -> [Tensor<4>; 2] {
+        tensors.map(|x| x.clone().inner().cast(self.dtype(x)))
+    }
+
+    pub(crate) fn predictor(&self, block: usize) -> Result<&Predictor, Error> {
+        let blocks = self.predictors.len();
+        self.predictors.get(block).ok_or_else(|| {
+            Error::Shape(format!(
+                "there is no block {block}: the attention was made for {blocks}"
+            ))
+        })
+    }
+
+    fn dtype(&self, x: &Tensor<4>) -> DType {
+        if self.run.config.tensor_cores {
+            KernelPath::fastest(&x.device()).dtype()
+        } else {
+            DType::F32
+        }
+    }
+
+    fn selection(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<Option<Selection>, Error> {
+        let (predictor, run) = (self.predictor(block)?, &self.run);
+        let Some(budgets) = &run.plan[block] else {
+            return Ok(None);
+        };
+        if run.config.mode == Mode::Dsv {
+            return predictor.select(q, k, run.pattern, budgets).map(Some);
+        }
+        let ([batch, heads, queries, _], mut cached) = (q.dims(), run.window.lock());
+        let sizes = [batch, heads, queries, k.dims()[2]];
+        if cached
+            .as_ref()
+            .is_none_or(|(made_for, _)| *made_for != sizes)
+        {
+            *cached = Some((
+                sizes,
+                window::nearest(&run.positions, run.pattern, budgets[0], sizes, &q.device())?,
+            ));
+        }
+        Ok(cached.as_ref().map(|(_, selection)| selection.clone()))
+    }
+}

@@ -1,0 +1,146 @@
+//! The two stages, and the budgets and dispatch of the next step. All of it is on the host, and
+//! follows from the config, the profile and the calibration.
+
+use dsv_kernels::{Density, Pattern};
+use dsv_predictor::{Calibration, HeadProfile, Profile, share_density};
+use serde::{Deserialize, Serialize};
+
+use crate::config::without_tail;
+use crate::{AttentionConfig, Budget, Mode};
+
+/// The share of attention that [`Budget::Mass`] keeps.
+const KEPT_MASS: f32 = 0.9;
+
+/// A stage of training.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Stage 1: attention is dense.
+    Dense,
+    /// Stage 2: attention is sparse in the blocks where that pays.
+    Sparse,
+}
+
+impl Stage {
+    /// 1 or 2.
+    pub fn number(self) -> u8 {
+        self as u8 + 1
+    }
+}
+
+/// Each head's budget of selected keys in one block; `None` when the block runs dense.
+pub(crate) type BlockPlan = Option<Vec<Density>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Schedule {
+    /// Steps that have ended.
+    pub step: u64,
+    /// The last step of the predictors' stage 1, once it has ended.
+    pub switched_after: Option<u64>,
+    pub profile: Profile,
+    pub calibration: Option<Calibration>,
+}
+
+impl Schedule {
+    pub fn new(config: &AttentionConfig, blocks: usize) -> Self {
+        let at_once = config.mode == Mode::Dsv && config.dense_steps == Some(0);
+        Self {
+            step: 0,
+            switched_after: at_once.then_some(0),
+            profile: Profile::new(blocks),
+            calibration: None,
+        }
+    }
+
+    pub fn stage(&self, config: &AttentionConfig) -> Stage {
+        let sparse = match config.mode {
+            Mode::Dsv => self.switched_after.is_some(),
+            Mode::Dense => false,
+            Mode::Window => self.step >= config.dense_steps.unwrap_or(0),
+        };
+        if sparse { Stage::Sparse } else { Stage::Dense }
+    }
+
+    pub fn skill(&self, config: &AttentionConfig, pattern: Pattern) -> Option<f32> {
+        self.profile.skill(without_tail(config.target(), pattern))
+    }
+
+    /// Counts a step, and ends stage 1 if its time has come.
+    pub fn advance(&mut self, config: &AttentionConfig, pattern: Pattern) {
+        self.step += 1;
+        let skilled = self
+            .skill(config, pattern)
+            .is_some_and(|skill| f64::from(skill) >= config.skill);
+        let due = match config.dense_steps {
+            Some(last) => self.step >= last,
+            None => {
+                (skilled && self.step >= config.min_dense_steps)
+                    || config.max_dense_steps.is_some_and(|last| self.step >= last)
+            }
+        };
+        if due && config.mode == Mode::Dsv {
+            self.switched_after.get_or_insert(self.step);
+        }
+    }
+
+    /// Whether the dispatcher needs a timing that has not been made.
+    pub fn needs_calibration(&self, config: &AttentionConfig) -> bool {
+        self.switched_after.is_some()
+            && config.density.is_none()
+            && config
+                .sparse_below
+                .or(self.calibration.map(Calibration::limit))
+                .is_none()
+    }
+
+    /// What each block does on the next step.
+    pub fn plan(&self, config: &AttentionConfig, pattern: Pattern, heads: usize) -> Vec<BlockPlan> {
+        let blocks = self.profile.blocks().len();
+        if self.stage(config) == Stage::Dense {
+            return vec![None; blocks];
+        }
+        if config.mode == Mode::Window || config.density.is_some() {
+            return vec![Some(vec![without_tail(config.target(), pattern); heads]); blocks];
+        }
+        let Some(dispatcher) = config
+            .sparse_below
+            .map(Calibration::pinned)
+            .or(self.calibration)
+        else {
+            return vec![None; blocks];
+        };
+        // Each budget falls from 1 to its goal by the same factor at every step of the ramp.
+        let into_ramp = self.step + 1 - self.switched_after.unwrap_or(0);
+        let progress = (into_ramp as f32 / config.ramp_steps.max(1) as f32).min(1.0);
+        let of_block = |goals: &[Density]| {
+            let budgets: Vec<_> = goals
+                .iter()
+                .map(|goal| Density::saturating(goal.get().powf(progress)))
+                .collect();
+            let mean = budgets.iter().map(|budget| budget.get()).sum::<f32>() / heads as f32;
+            dispatcher
+                .prefers_sparse(Density::saturating(mean + pattern.tail_density()))
+                .then_some(budgets)
+        };
+        self.goals(config, pattern, heads)
+            .chunks(heads)
+            .map(of_block)
+            .collect()
+    }
+
+    /// Every head's budget at the end of the ramp, block by block.
+    fn goals(&self, config: &AttentionConfig, pattern: Pattern, heads: usize) -> Vec<Density> {
+        let (mean, all) = (
+            without_tail(config.mean_density, pattern),
+            self.profile.blocks().len() * heads,
+        );
+        let profiled: Vec<&HeadProfile> = self.profile.blocks().iter().flatten().collect();
+        match config.budget {
+            _ if profiled.len() != all => vec![mean; all],
+            Budget::Shared => share_density(&profiled, mean),
+            Budget::Mass => profiled
+                .iter()
+                .map(|head| head.density_for(KEPT_MASS))
+                .collect(),
+        }
+    }
+}

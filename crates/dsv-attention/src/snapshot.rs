@@ -1,0 +1,114 @@
+//! Saving and restoring everything that the next step depends on.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::{DType, Tensor, TensorData};
+use dsv_kernels::Error;
+use dsv_predictor::Optimizer;
+use serde::{Deserialize, Serialize};
+
+use crate::SparseAttention;
+use crate::schedule::Schedule;
+
+const VERSION: u32 = 1;
+
+/// The names of a block's tensors, after `blocks.N.`.
+const TENSORS: [&str; 3] = ["weights", "first_moment", "second_moment"];
+
+/// The step, the stage, the profile and the calibration, to be stored through `serde`. The budgets
+/// and the dispatcher's decisions follow from them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    version: u32,
+    schedule: Schedule,
+    optimizer_steps: Vec<u64>,
+}
+
+/// The whole of a [`SparseAttention`] between two steps, apart from its config.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// What is not a tensor.
+    pub state: State,
+    /// Each block's predictor and its optimiser's moments, in f32.
+    pub tensors: BTreeMap<String, TensorData>,
+}
+
+impl Snapshot {
+    /// Joins the two parts again after they were stored.
+    pub fn new(state: State, tensors: BTreeMap<String, TensorData>) -> Self {
+        Self { state, tensors }
+    }
+}
+
+impl SparseAttention {
+    /// Reads everything back from the device.
+    pub fn snapshot(&self) -> Snapshot {
+        let (mut tensors, mut optimizer_steps) = (BTreeMap::new(), Vec::new());
+        for (block, (predictor, optimizer)) in
+            self.predictors.iter().zip(&self.run.optimizers).enumerate()
+        {
+            let ([first, second], steps) = optimizer.state();
+            let named = TENSORS
+                .into_iter()
+                .zip([predictor.weights(), first, second]);
+            tensors.extend(
+                named.map(|(name, tensor)| (format!("blocks.{block}.{name}"), tensor.into_data())),
+            );
+            optimizer_steps.push(steps);
+        }
+        Snapshot::new(
+            State {
+                version: VERSION,
+                schedule: self.run.schedule.clone(),
+                optimizer_steps,
+            },
+            tensors,
+        )
+    }
+
+    /// Goes on from `snapshot`. If it does not fit this module, nothing changes.
+    pub fn restore(&mut self, snapshot: Snapshot) -> Result<(), Error> {
+        let Snapshot { state, mut tensors } = snapshot;
+        if state.version != VERSION {
+            return Err(Error::Setting(format!(
+                "the saved attention state has version {}, and this release reads version {VERSION}; use a newer release",
+                state.version
+            )));
+        }
+        let saved = [
+            state.optimizer_steps.len(),
+            state.schedule.profile.blocks().len(),
+        ];
+        if saved != [self.predictors.len(); 2] {
+            return Err(Error::Shape(format!(
+                "the saved attention has {} blocks, not {}",
+                saved[0],
+                self.predictors.len()
+            )));
+        }
+        let (mut predictors, mut optimizers) = (self.predictors.clone(), Vec::new());
+        for (block, (predictor, steps)) in
+            predictors.iter_mut().zip(state.optimizer_steps).enumerate()
+        {
+            let device = predictor.weights().device();
+            let [weights, first, second] = TENSORS.map(|name| {
+                let name = format!("blocks.{block}.{name}");
+                let data = tensors.remove(&name).filter(|data| data.rank() == 4);
+                let data = data.ok_or_else(|| {
+                    Error::Shape(format!(
+                        "the saved attention has no four-axis tensor {name}"
+                    ))
+                })?;
+                Ok::<_, Error>(Tensor::from_data(data, (&device, DType::F32)))
+            });
+            predictor.set_weights(weights?)?;
+            optimizers.push(Optimizer::resume(predictor, [first?, second?], steps)?);
+        }
+        (self.predictors, self.run.optimizers, self.run.schedule) =
+            (predictors, optimizers, state.schedule);
+        self.run.pending = Default::default();
+        self.run.replan();
+        Ok(())
+    }
+}

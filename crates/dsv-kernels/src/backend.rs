@@ -1,0 +1,81 @@
+//! The plain operations that each backend implements, on contiguous tensors of a path's type.
+
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, backend_extension};
+use burn::tensor::Tensor;
+
+use crate::problem::{Problem, Scoring};
+
+#[backend_extension(Cube, Flex)]
+pub(crate) trait Kernels: Backend {
+    /// Returns the output and each query's log-sum-exp.
+    fn forward(
+        q: FloatTensor<Self>,
+        k: FloatTensor<Self>,
+        v: FloatTensor<Self>,
+        bits: IntTensor<Self>,
+        problem: Problem,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    /// Returns dQ, dK and dV.
+    #[allow(clippy::too_many_arguments)]
+    fn backward(
+        q: FloatTensor<Self>,
+        k: FloatTensor<Self>,
+        v: FloatTensor<Self>,
+        bits: IntTensor<Self>,
+        output: FloatTensor<Self>,
+        log_sum_exp: FloatTensor<Self>,
+        d_output: FloatTensor<Self>,
+        problem: Problem,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    /// The f32 mean of each `run` of tokens.
+    fn run_means(x: FloatTensor<Self>, run: usize) -> FloatTensor<Self>;
+
+    /// The bitmap, of `words` a line, of each line's best `counts[head]` units.
+    fn select(
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        counts: Vec<u32>,
+        words: usize,
+        scoring: Scoring,
+    ) -> IntTensor<Self>;
+
+    /// Every line's scores, flat.
+    fn scores(
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        scoring: Scoring,
+    ) -> FloatTensor<Self>;
+
+    /// For each line, the fewest units whose scores sum to `mass`, flat.
+    fn critical(
+        queries: FloatTensor<Self>,
+        keys: FloatTensor<Self>,
+        mass: f32,
+        scoring: Scoring,
+    ) -> FloatTensor<Self>;
+}
+
+/// Appends zeros to the last axis, up to `width`.
+pub(crate) fn widen(x: Tensor<4>, width: usize) -> Tensor<4> {
+    let [batch, heads, tokens, columns] = x.dims();
+    if columns == width {
+        return x;
+    }
+    let zeros = Tensor::zeros(
+        [batch, heads, tokens, width - columns],
+        (&x.device(), x.dtype()),
+    );
+    Tensor::cat(vec![x, zeros], 3)
+}
+
+/// Undoes [`widen`].
+pub(crate) fn narrow(x: Tensor<4>, width: usize) -> Tensor<4> {
+    if x.dims()[3] == width {
+        x
+    } else {
+        x.narrow(3, 0, width)
+    }
+}

@@ -1,0 +1,64 @@
+//! Tensors of more than 2^31 elements: a small case as the last item of a huge batch of zeros.
+
+use burn::tensor::{Device, Tensor};
+
+use super::attention::{Case, HEADS, differentiate};
+use super::{Outcome, Verdict};
+use crate::{KernelPath, Pattern, spare_memory};
+
+const LONG: usize = 1023;
+const SHORT: usize = 65;
+const HEAD_DIM: usize = 128;
+const BATCH: usize = (1 << 31) / (HEADS * LONG * HEAD_DIM) + 2;
+
+/// Large tensors alive at once, with room for the allocator's rounding.
+const LIVE_TENSORS: usize = 8;
+
+/// Checks long queries, then long keys, if the device has the memory.
+pub fn run(device: &Device, path: KernelPath, report: &mut impl FnMut(Outcome)) {
+    let device = device.clone().without_autodiff();
+    let needed = LIVE_TENSORS * BATCH * HEADS * LONG * HEAD_DIM * path.dtype().size();
+    if spare_memory(&device).is_none_or(|bytes| bytes < needed as u64) {
+        let reason = format!("skipped: it needs {} GiB of device memory", needed >> 30);
+        return report(Outcome::new(
+            "attention over 2^31 elements",
+            path,
+            Ok(reason),
+        ));
+    }
+    for (queries, keys) in [(LONG, SHORT), (SHORT, LONG)] {
+        let sparse = Some((Pattern::default().with_tail(true), [0.3, 0.6]));
+        let case = Case {
+            batch: 1,
+            queries,
+            keys,
+            head_dim: HEAD_DIM,
+            sparse,
+            logits: 1.0,
+            seed: 0,
+        };
+        report(Outcome::new(
+            format!("{case}, over 2^31 elements"),
+            path,
+            check(&case, &device, path),
+        ));
+        device.memory_cleanup();
+    }
+}
+
+fn check(case: &Case, device: &Device, path: KernelPath) -> Verdict {
+    let inputs = case.inputs(path.dtype());
+    let tensors = case.upload(&inputs, device, path.dtype()).map(|last| {
+        let [_, heads, tokens, head_dim] = last.dims();
+        Tensor::zeros([BATCH, heads, tokens, head_dim], (device, path.dtype()))
+            .slice_assign(BATCH - 1..BATCH, last)
+    });
+    let selection = case.selection(BATCH, device, |_, head, group| case.units(0, head, group));
+    let results = selection.and_then(|selection| differentiate(path, tensors, selection.as_ref()));
+    case.judge(
+        results
+            .map_err(|error| error.to_string())?
+            .map(|x| x.narrow(0, BATCH - 1, 1)),
+        &inputs,
+    )
+}

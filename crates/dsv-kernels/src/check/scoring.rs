@@ -1,0 +1,247 @@
+//! Cases for the selection and profiling kernels.
+
+use std::fmt;
+
+use burn::tensor::{DType, Device};
+use dsv_random::Key;
+
+use super::attention::HEADS;
+use super::{Verdict, download, largest_error, normals, reference, upload};
+use crate::{Density, Pattern, Summary, Unit, attention_mass, critical_keys, select};
+
+/// Two f32 scores closer than this share may come out in either order.
+const ROUNDING: f64 = 1e-5;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scores {
+    Spread,
+    /// Within a few thousandths of each other, so that only their low bits differ.
+    Clustered,
+    /// Every third unit is the same.
+    Tied,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub queries: usize,
+    pub keys: usize,
+    pub rank: usize,
+    pub pattern: Pattern,
+    /// Tokens that each query row and each key row stands for.
+    pub runs: [usize; 2],
+    pub budgets: [f32; HEADS],
+    pub scores: Scores,
+    pub seed: u64,
+}
+
+pub fn cases() -> Vec<Case> {
+    use Scores::{Clustered, Spread, Tied};
+    let case = |queries, keys, rank, unit, runs, budgets, scores| {
+        let pattern = Pattern::new(128, unit).expect("a valid group");
+        Case {
+            queries,
+            keys,
+            rank,
+            pattern,
+            runs,
+            budgets,
+            scores,
+            seed: 0,
+        }
+    };
+    let cases = [
+        case(300, 9001, 16, Unit::Tile128, [16, 16], [0.1, 0.37], Spread),
+        case(113, 1023, 16, Unit::Key, [16, 1], [0.21, 0.5], Tied),
+        case(300, 1023, 16, Unit::Key, [16, 1], [0.1, 0.9], Clustered),
+        case(1, 1, 16, Unit::Key, [16, 1], [0.0, 1.0], Spread),
+        case(1023, 113, 16, Unit::Tile64, [16, 16], [0.0, 0.5], Spread),
+        case(300, 20_000, 16, Unit::Key, [16, 1], [0.45, 1.0], Tied),
+        case(300, 8192, 16, Unit::Tile64, [16, 16], [0.2, 0.7], Tied),
+        case(
+            1023,
+            9001,
+            6,
+            Unit::Tile64,
+            [128, 16],
+            [0.02, 0.5],
+            Clustered,
+        ),
+        case(113, 1023, 128, Unit::Tile128, [16, 1], [0.3, 0.6], Spread),
+    ];
+    cases
+        .into_iter()
+        .zip(0..)
+        .map(|(case, seed)| Case { seed, ..case })
+        .collect()
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (unit, scores) = (
+            self.pattern.unit().keys(),
+            format!("{:?}", self.scores).to_lowercase(),
+        );
+        write!(
+            f,
+            "top-k and profile {}x{}x{}, units of {unit} at {:?}, {scores} scores",
+            self.queries, self.keys, self.rank, self.budgets
+        )
+    }
+}
+
+impl Case {
+    pub fn check(&self, device: &Device) -> Verdict {
+        let (q, k) = self.rows();
+        self.check_selection(&q, &k, device)?;
+        self.check_profile(&q, &k, device)
+    }
+
+    fn proxies(&self) -> usize {
+        self.pattern.group() / self.runs[0]
+    }
+
+    fn rows_per_unit(&self) -> usize {
+        self.pattern.unit().keys() / self.runs[1]
+    }
+
+    /// The query rows and the key rows of all heads.
+    fn rows(&self) -> (Vec<f32>, Vec<f32>) {
+        let key = Key::new(self.seed, "scores");
+        let (query_rows, key_rows) = (
+            self.queries.div_ceil(self.runs[0]),
+            self.keys.div_ceil(self.runs[1]),
+        );
+        let q = normals(key.with(0), HEADS * query_rows * self.rank, 2.0);
+        let mut k = normals(
+            key.with(1),
+            HEADS * key_rows * self.rank,
+            if self.scores == Scores::Clustered {
+                1e-3
+            } else {
+                1.0
+            },
+        );
+        if self.scores == Scores::Tied {
+            let period = 3 * self.rows_per_unit() * self.rank;
+            for head in k.chunks_mut(key_rows * self.rank) {
+                (period..head.len()).for_each(|i| head[i] = head[i - period]);
+            }
+        }
+        (q, k)
+    }
+
+    fn upload(&self, rows: &[f32], device: &Device) -> burn::tensor::Tensor<4> {
+        upload(
+            rows,
+            [1, HEADS, rows.len() / HEADS / self.rank, self.rank],
+            device,
+            DType::F32,
+        )
+    }
+
+    /// Each line's exact score of each unit, when each key row counts `weight(row)` times.
+    fn exact_scores(&self, q: &[f32], k: &[f32], weight: impl Fn(usize) -> f64) -> Vec<Vec<f64>> {
+        let mut lines = Vec::new();
+        for (q, k) in q.chunks(q.len() / HEADS).zip(k.chunks(k.len() / HEADS)) {
+            for proxies in q.chunks(self.proxies() * self.rank) {
+                let mut scores = vec![0.0; self.pattern.units(self.keys)];
+                for query in proxies.chunks(self.rank) {
+                    for (row, mass) in reference::softmax(query, k, &weight)
+                        .into_iter()
+                        .enumerate()
+                    {
+                        scores[row / self.rows_per_unit()] +=
+                            mass / (proxies.len() / self.rank) as f64;
+                    }
+                }
+                lines.push(scores);
+            }
+        }
+        lines
+    }
+
+    fn check_selection(&self, q: &[f32], k: &[f32], device: &Device) -> Result<(), String> {
+        let budgets = self.budgets.map(Density::saturating);
+        let selection = Summary::new(self.upload(q, device), self.queries, self.runs[0])
+            .and_then(|q| {
+                select(
+                    &q,
+                    &Summary::new(self.upload(k, device), self.keys, self.runs[1])?,
+                    self.pattern,
+                    &budgets,
+                )
+            })
+            .map_err(|error| error.to_string())?;
+        let lines = self.exact_scores(q, k, |row| {
+            self.runs[1].min(self.keys - row * self.runs[1]) as f64
+        });
+        for (line, (chosen, scores)) in selection.to_lists().iter().zip(&lines).enumerate() {
+            let wanted = self
+                .pattern
+                .units_within(budgets[line * HEADS / lines.len()], self.keys);
+            if chosen.len() != wanted || chosen.last().is_some_and(|&unit| unit >= scores.len()) {
+                return Err(format!(
+                    "line {line} has {} units, not {wanted} of {}",
+                    chosen.len(),
+                    scores.len()
+                ));
+            }
+            let Some(&weakest) = chosen
+                .iter()
+                .rev()
+                .min_by(|&&a, &&b| scores[a].total_cmp(&scores[b]))
+            else {
+                continue;
+            };
+            let wronged = (0..scores.len())
+                .filter(|unit| chosen.binary_search(unit).is_err())
+                .find(|&unit| {
+                    scores[unit] > scores[weakest] * (1.0 + ROUNDING)
+                        || (scores[unit] == scores[weakest] && unit < weakest)
+                });
+            if let Some(unit) = wronged {
+                return Err(format!(
+                    "line {line} took unit {weakest} ({}) over {unit} ({})",
+                    scores[weakest], scores[unit]
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the same rows as plain queries and keys.
+    fn check_profile(&self, q: &[f32], k: &[f32], device: &Device) -> Verdict {
+        const MASS: f64 = 0.9;
+        let (queries, keys) = (self.upload(q, device), self.upload(k, device));
+        let by_key = Case {
+            keys: keys.dims()[2],
+            runs: [self.runs[0], 1],
+            ..*self
+        };
+        let mass = attention_mass(&queries, &keys, self.proxies(), self.pattern.unit())
+            .map_err(|error| error.to_string())?;
+        let error = largest_error(
+            &download(mass)?,
+            &by_key.exact_scores(q, k, |_| 1.0).concat(),
+        );
+        if error > ROUNDING {
+            return Err(format!("the mass on a unit is off by {error:.1e}"));
+        }
+        let counts = download(
+            critical_keys(&queries, &keys, MASS as f32).map_err(|error| error.to_string())?,
+        )?;
+        for (index, (query, &count)) in q.chunks(self.rank).zip(&counts).enumerate() {
+            let head = &k[index * HEADS / counts.len() * k.len() / HEADS..][..k.len() / HEADS];
+            let mut masses = reference::softmax(query, head, |_| 1.0);
+            masses.sort_unstable_by(|a, b| b.total_cmp(a));
+            let held = |count: f64| masses.iter().take(count as usize).sum::<f64>();
+            if held(count) < MASS - ROUNDING || held(count - 1.0) > MASS + ROUNDING {
+                return Err(format!(
+                    "query {index} has {count} critical keys, which hold {}",
+                    held(count)
+                ));
+            }
+        }
+        Ok(format!("exact; mass within {error:.1e}"))
+    }
+}

@@ -1,0 +1,316 @@
+//! The producer: it claims jobs and loads their tiles, by TMA or, for single keys, row by row.
+
+use cubecl::prelude::*;
+use cubecl_cpp::cuda::ptx::tensor_map_address;
+
+use super::BOX;
+use super::pipeline::{Pipeline, Ring, loaders};
+use super::ptx::{barrier_expect, barrier_expect_copies, copy_box, copy_bytes};
+use crate::gpu::cuda::job::{Job, Work};
+use crate::gpu::cuda::plan::{PANEL_ROW, Pass, Plan};
+use crate::gpu::cuda::ptx::{shuffle, store_shared};
+use crate::gpu::cuda::results::Sources;
+use crate::gpu::cuda::tile::Tile;
+use crate::gpu::dims::NONE;
+
+pub type Map = TensorMap<u32, Tiled>;
+
+/// The addresses of the tensor maps of [`Sources`].
+#[derive(CubeType)]
+pub struct Maps {
+    q: u64,
+    d_output: u64,
+    output: u64,
+    k: u64,
+    v: u64,
+    tail_k: u64,
+    tail_v: u64,
+}
+
+#[cube]
+impl Maps {
+    pub fn new(
+        q: &Map,
+        d_output: &Map,
+        output: &Map,
+        k: &Map,
+        v: &Map,
+        tail_k: &Map,
+        tail_v: &Map,
+    ) -> Maps {
+        Maps {
+            q: tensor_map_address::<u32, Tiled>(q),
+            d_output: tensor_map_address::<u32, Tiled>(d_output),
+            output: tensor_map_address::<u32, Tiled>(output),
+            k: tensor_map_address::<u32, Tiled>(k),
+            v: tensor_map_address::<u32, Tiled>(v),
+            tail_k: tensor_map_address::<u32, Tiled>(tail_k),
+            tail_v: tensor_map_address::<u32, Tiled>(tail_v),
+        }
+    }
+
+    /// Q, dO or O.
+    fn queries(&self, #[comptime] which: u32) -> u64 {
+        if comptime!(which == 0) {
+            self.q
+        } else if comptime!(which == 1) {
+            self.d_output
+        } else {
+            self.output
+        }
+    }
+
+    /// K or V, or their means.
+    fn keys(&self, #[comptime] which: u32, tail: bool) -> u64 {
+        if comptime!(which == 0) {
+            select(tail, self.tail_k, self.k)
+        } else {
+            select(tail, self.tail_v, self.v)
+        }
+    }
+}
+
+/// Starts to copy a head's rows from `first` on into `tile`.
+#[cube]
+fn copy_tile(tile: &Tile, map: u64, head: u32, first: u32, barrier: u32, #[comptime] plan: Plan) {
+    if UNIT_POS == 0 {
+        barrier_expect(barrier, comptime!(plan.tile_bytes(tile.rows)));
+        #[unroll]
+        for panel in 0..comptime!(plan.head_dim.div_ceil(BOX)) {
+            #[unroll]
+            for slab in 0..comptime!(tile.rows / BOX) {
+                let target = tile.address + comptime!((panel * tile.rows + slab * BOX) * PANEL_ROW);
+                copy_box(target, map, panel * BOX, first + slab * BOX, head, barrier);
+            }
+        }
+    }
+}
+
+/// Loads K (`which` is 0) or V. `place` is the first row for tiles, and for single keys the source
+/// of this unit's row.
+#[cube]
+fn load_keys(
+    tile: &Tile,
+    #[comptime] which: u32,
+    tail: bool,
+    head: u32,
+    place: u32,
+    barrier: u32,
+    maps: &Maps,
+    sources: &Sources,
+    #[comptime] plan: Plan,
+) {
+    if plan.gathered {
+        tile.gather(sources.keys(which, tail), place, 4u32, plan.head_dim);
+        barrier_expect_copies(barrier);
+    } else {
+        copy_tile(tile, maps.keys(which, tail), head, place, barrier, plan);
+    }
+}
+
+#[cube]
+fn load_held(
+    pipeline: &Pipeline,
+    turn: u32,
+    job: &Job,
+    maps: &Maps,
+    sources: &Sources,
+    work: &Work,
+    #[comptime] plan: Plan,
+) {
+    let holds_keys = comptime!(plan.pass == Pass::KeyGradient);
+    let mut place = job.first;
+    if comptime!(holds_keys && plan.gathered) {
+        place = job.held_row(pipeline.memory.held(turn, 0u32).own_row(4u32), work, plan);
+    }
+    pipeline.held.acquire(turn);
+    pipeline.announce(turn, job);
+    #[unroll]
+    for which in 0..comptime!(plan.held_tiles()) {
+        let (tile, barrier) = (pipeline.memory.held(turn, which), pipeline.held.full(turn));
+        if holds_keys {
+            load_keys(
+                &tile,
+                which,
+                job.tail != 0,
+                job.head,
+                place,
+                barrier,
+                maps,
+                sources,
+                plan,
+            );
+        } else {
+            copy_tile(&tile, maps.queries(which), job.head, place, barrier, plan);
+        }
+    }
+    pipeline.held.publish(turn);
+}
+
+#[cube]
+fn stream(pipeline: &Pipeline, #[comptime] which: u32) -> &Ring {
+    if comptime!(which == 0) {
+        &pipeline.first
+    } else {
+        &pipeline.second
+    }
+}
+
+#[cube]
+fn stream_keys(
+    pipeline: &Pipeline,
+    turn: u32,
+    step: u32,
+    job: &Job,
+    maps: &Maps,
+    sources: &Sources,
+    work: &Work,
+    #[comptime] plan: Plan,
+) {
+    let place = if plan.gathered {
+        job.streamed_row(
+            step,
+            pipeline.memory.streamed(turn, 0u32).own_row(4u32),
+            work,
+            plan,
+        )
+    } else {
+        job.streamed_key(step, 0u32, work, plan)
+    };
+    #[unroll]
+    for which in 0..2u32 {
+        let (ring, tile) = (
+            stream(pipeline, which),
+            pipeline.memory.streamed(turn, which),
+        );
+        ring.acquire(turn);
+        load_keys(
+            &tile,
+            which,
+            step >= job.tail_step(work, plan),
+            job.head,
+            place,
+            ring.full(turn),
+            maps,
+            sources,
+            plan,
+        );
+        if comptime!(which == 0) {
+            if step >= job.plain {
+                for column in range_stepped(UNIT_POS, plan.columns, comptime!(loaders(plan))) {
+                    store_shared::<f32>(
+                        pipeline.memory.side(turn) + 4 * column,
+                        job.key_bias(step, column, work, plan),
+                    );
+                }
+            }
+        }
+        ring.publish(turn);
+    }
+}
+
+#[cube]
+fn stream_queries(
+    pipeline: &Pipeline,
+    turn: u32,
+    step: u32,
+    job: &Job,
+    maps: &Maps,
+    statistics: u64,
+    work: &Work,
+    #[comptime] plan: Plan,
+) {
+    let first = job.streamed_query(step, work, plan);
+    #[unroll]
+    for which in 0..2u32 {
+        let ring = stream(pipeline, which);
+        ring.acquire(turn);
+        copy_tile(
+            &pipeline.memory.streamed(turn, which),
+            maps.queries(which),
+            job.head,
+            first,
+            ring.full(turn),
+            plan,
+        );
+        if comptime!(which == 0) {
+            if UNIT_POS == 0 {
+                let (source, bytes) = (
+                    statistics + u64::cast_from(job.padded_query(first, work)) * 8,
+                    comptime!(plan.side_bytes()),
+                );
+                barrier_expect(ring.full(turn), bytes);
+                copy_bytes(pipeline.memory.side(turn), source, bytes, ring.full(turn));
+            }
+        }
+        ring.publish(turn);
+    }
+}
+
+/// The job after `index`. Tiles' jobs differ in length, so cubes claim them as they become free;
+/// gathered ones are alike, and are dealt in turn.
+#[cube]
+fn claim(index: u32, claimed: &mut [Atomic<u32>], #[comptime] plan: Plan) -> u32 {
+    let mut earlier = index;
+    if comptime!(!plan.gathered) {
+        if UNIT_POS == 0 {
+            earlier = claimed[0].fetch_add(1u32);
+        }
+        earlier = shuffle::<u32>(earlier, 0u32, "idx");
+    }
+    earlier + CUBE_COUNT_X
+}
+
+/// The producer's whole life. `statistics` is read only when the cube holds keys.
+#[cube]
+pub fn produce(
+    pipeline: &Pipeline,
+    maps: &Maps,
+    sources: &Sources,
+    statistics: u64,
+    claimed: &mut [Atomic<u32>],
+    work: &Work,
+    #[comptime] plan: Plan,
+) {
+    pipeline.share_registers(true);
+    if UNIT_POS < comptime!(loaders(plan)) {
+        let holds_keys = comptime!(plan.pass == Pass::KeyGradient);
+        let mut index = CUBE_POS_X;
+        let mut jobs = 0u32;
+        let mut turn = 0u32;
+        while index < work.jobs {
+            let job = if holds_keys {
+                Job::of_keys(index, work, plan)
+            } else {
+                Job::of_queries(index, work, plan)
+            };
+            load_held(pipeline, jobs, &job, maps, sources, work, plan);
+            for step in 0..job.steps {
+                if holds_keys {
+                    stream_queries(pipeline, turn, step, &job, maps, statistics, work, plan);
+                } else {
+                    stream_keys(pipeline, turn, step, &job, maps, sources, work, plan);
+                }
+                turn += 1;
+            }
+            jobs += 1;
+            index = claim(index, claimed, plan);
+        }
+        pipeline.held.acquire(jobs);
+        pipeline.announce(
+            jobs,
+            &Job {
+                head: NONE,
+                first: 0,
+                held: 0,
+                tail: 0,
+                offset: 0,
+                count: 0,
+                steps: 0,
+                plain: 0,
+            },
+        );
+        pipeline.held.publish(jobs);
+        crate::gpu::cuda::ptx::await_copies();
+    }
+}

@@ -1,0 +1,99 @@
+//! Inline PTX that only Hopper has, one instruction a function.
+
+use cubecl::prelude::*;
+
+/// `sums (+)= a · b` for a warpgroup, with `a` in shared memory. `operation` is the instruction up
+/// to its operands, and `flags` what follows them.
+#[cube]
+pub fn wgmma_shared(#[comptime] operation: String, a: u64, b: u64, #[comptime] flags: String) {
+    gpu_asm!("{operation}, {a}, {b}, {flags};", a = in(_) a, b = in(_) b);
+}
+
+/// The same, with `a` in a list of registers.
+#[cube]
+pub fn wgmma_registers(
+    #[comptime] operation: String,
+    #[comptime] a: String,
+    b: u64,
+    #[comptime] flags: String,
+) {
+    gpu_asm!("{operation}, {a}, {b}, {flags};", b = in(_) b);
+}
+
+/// Orders earlier writes to registers before the products that follow.
+#[cube]
+pub fn wgmma_fence() {
+    gpu_asm!("wgmma.fence.sync.aligned;");
+}
+
+#[cube]
+pub fn wgmma_commit() {
+    gpu_asm!("wgmma.commit_group.sync.aligned;");
+}
+
+/// Waits until only the last `pending` products may still be running.
+#[cube]
+pub fn await_products(#[comptime] pending: u32) {
+    gpu_asm!("wgmma.wait_group.sync.aligned {pending};");
+}
+
+/// Gives registers up, or takes those that others gave up: `direction` is `dec` or `inc`.
+#[cube]
+pub fn set_registers(#[comptime] direction: &'static str, #[comptime] count: u32) {
+    gpu_asm!("setmaxnreg.{direction}.sync.aligned.u32 {count};");
+}
+
+#[cube]
+pub fn barrier_init(barrier: u32, #[comptime] arrivals: u32) {
+    gpu_asm!("mbarrier.init.shared::cta.b64 [{barrier}], {arrivals};", barrier = in(_) barrier);
+}
+
+#[cube]
+pub fn barrier_arrive(barrier: u32) {
+    gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{barrier}];", barrier = in(_) barrier);
+}
+
+/// Keeps the barrier's phase open until `bytes` more have landed.
+#[cube]
+pub fn barrier_expect(barrier: u32, #[comptime] bytes: u32) {
+    gpu_asm!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [{barrier}], {bytes};", barrier = in(_) barrier);
+}
+
+/// Keeps the barrier's phase open until this unit's 16-byte copies have landed.
+#[cube]
+pub fn barrier_expect_copies(barrier: u32) {
+    gpu_asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{barrier}];", barrier = in(_) barrier);
+}
+
+/// Waits for the end of the barrier's phase of this parity.
+#[cube]
+pub fn barrier_wait(barrier: u32, parity: u32) {
+    gpu_asm!("{{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [{barrier}], {parity}; @!done bra again; }}",
+        barrier = in(_) barrier, parity = in(_) parity);
+}
+
+/// Lets TMA and `wgmma` see what ordinary instructions wrote to shared memory.
+#[cube]
+pub fn fence_shared() {
+    gpu_asm!("fence.proxy.async.shared::cta;");
+}
+
+/// Waits at (`sync`) or only counts towards (`arrive`) a numbered barrier of 256 units.
+#[cube]
+pub fn meet(#[comptime] how: &'static str, number: u32) {
+    gpu_asm!("bar.{how} {number}, 256;", number = in(_) number);
+}
+
+/// Starts a TMA copy of the box at (`column`, `row`, `head`).
+#[cube]
+pub fn copy_box(target: u32, map: u64, column: u32, row: u32, head: u32, barrier: u32) {
+    gpu_asm!("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [{target}], [{map}, {{{column}, {row}, {head}}}], [{barrier}];",
+        target = in(_) target, map = in(_) map, column = in(_) column, row = in(_) row, head = in(_) head, barrier = in(_) barrier);
+}
+
+/// Starts a TMA copy of plain bytes.
+#[cube]
+pub fn copy_bytes(target: u32, source: u64, #[comptime] bytes: u32, barrier: u32) {
+    gpu_asm!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{target}], [{source}], {bytes}, [{barrier}];",
+        target = in(_) target, source = in(_) source, barrier = in(_) barrier);
+}

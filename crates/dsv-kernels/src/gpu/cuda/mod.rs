@@ -1,0 +1,163 @@
+//! Attention on tensor cores, in bf16. The `mma` and Hopper kernels share their jobs, their tiles
+//! and their softmax, and differ in how they multiply and how they keep the loads ahead.
+
+mod hopper;
+mod job;
+mod mma;
+mod plan;
+mod ptx;
+mod results;
+mod softmax;
+mod sums;
+mod tile;
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::dims::dims;
+use super::launch::{buffer, empty, launch, zeros};
+use super::lists::Expanded;
+use super::{Inputs, KeyGradients, Upstream};
+use hopper::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
+use job::WorkLaunch;
+use mma::{mma_forward, mma_key_gradient, mma_query_gradient};
+use plan::{Pass, Plan};
+use results::{KeyTargetsLaunch, SourcesLaunch};
+
+/// One pass, ready to launch.
+struct Launch<'a> {
+    inputs: &'a Inputs,
+    /// dO and O.
+    upstream: [&'a CubeTensor; 2],
+    lists: &'a Expanded,
+    plan: Plan,
+    jobs: usize,
+}
+
+/// Runs a pass on its plan's kernel. Both kernels take the same `$arg`s.
+macro_rules! run {
+    ($launch:expr, $mma:ident, $hopper:ident, $($arg:expr),*) => {{
+        let it: Launch = $launch;
+        let (client, plan) = (&it.inputs.q.client, it.plan);
+        if it.jobs > 0 && plan.hopper {
+            let (cubes, units) = hopper::shape(&it);
+            let [q, d_output, output, k, v, tail_k, tail_v] = it.matrices().map(|x| hopper::tensor_map(x, plan));
+            let claimed = buffer(&zeros(&it.inputs.q, [4], DType::U32));
+            launch!($hopper, client, cubes, units, q, d_output, output, k, v, tail_k, tail_v, claimed,
+                it.sources(), it.work(), $($arg,)* plan);
+        } else if it.jobs > 0 {
+            let cubes = CubeCount::new_2d(it.jobs as u32, plan.head_dim / plan.result_dim());
+            launch!($mma, client, cubes, plan.consumers(), it.sources(), it.work(), $($arg,)* plan);
+        }
+    }};
+}
+
+impl<'a> Launch<'a> {
+    fn new(
+        pass: Pass,
+        inputs: &'a Inputs,
+        upstream: [&'a CubeTensor; 2],
+        lists: &'a Expanded,
+    ) -> Self {
+        let plan = Plan::new(
+            pass,
+            &inputs.problem,
+            inputs.q.client.properties().hardware.max_shared_memory_size,
+        );
+        Self {
+            inputs,
+            upstream,
+            lists,
+            plan,
+            jobs: job::count(plan, &inputs.problem),
+        }
+    }
+
+    /// In the order of [`results::Sources`].
+    fn matrices(&self) -> [&CubeTensor; 7] {
+        let Inputs { q, k, v, tail, .. } = self.inputs;
+        [
+            q,
+            self.upstream[0],
+            self.upstream[1],
+            k,
+            v,
+            &tail[0],
+            &tail[1],
+        ]
+    }
+
+    fn sources(&self) -> SourcesLaunch {
+        let [q, d_output, output, k, v, tail_k, tail_v] = self.matrices().map(buffer);
+        SourcesLaunch::new(q, d_output, output, k, v, tail_k, tail_v)
+    }
+
+    fn work(&self) -> WorkLaunch {
+        let Inputs { problem, bits, .. } = self.inputs;
+        let rate = problem.scale * std::f32::consts::LOG2_E;
+        WorkLaunch::new(
+            dims(problem),
+            self.lists.arg(),
+            buffer(bits),
+            self.jobs as u32,
+            rate,
+        )
+    }
+}
+
+pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {
+    let lists = Expanded::by_group(inputs);
+    let pass = Launch::new(Pass::Forward, inputs, [&inputs.q; 2], &lists);
+    run!(
+        pass,
+        mma_forward,
+        hopper_forward,
+        buffer(output),
+        buffer(log_sum_exp)
+    );
+}
+
+pub fn backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGradients {
+    let (problem, given) = (&inputs.problem, [&upstream.d_output, &upstream.output]);
+    let padded_queries = problem.queries.next_multiple_of(problem.pattern.group());
+    let statistics = empty(dq, [problem.heads, padded_queries, 2], DType::F32);
+    let by_group = Expanded::by_group(inputs);
+    let pass = Launch::new(Pass::QueryGradient, inputs, given, &by_group);
+    let gathered = pass.plan.gathered;
+    run!(
+        pass,
+        mma_query_gradient,
+        hopper_query_gradient,
+        buffer(&upstream.log_sum_exp),
+        buffer(&statistics),
+        buffer(dq)
+    );
+
+    let (lists, gradients) = match gathered {
+        true => (
+            by_group,
+            KeyGradients::new(inputs, |shape| zeros(dq, shape, DType::F32)),
+        ),
+        false => (
+            Expanded::by_unit(inputs),
+            KeyGradients::new(inputs, |shape| empty(dq, shape, DType::BF16)),
+        ),
+    };
+    let targets = || {
+        let ([dk, dv], [tail_dk, tail_dv]) = (
+            gradients.keys.each_ref().map(buffer),
+            gradients.tail.each_ref().map(buffer),
+        );
+        KeyTargetsLaunch::new(dk, dv, tail_dk, tail_dv)
+    };
+    let pass = Launch::new(Pass::KeyGradient, inputs, given, &lists);
+    run!(
+        pass,
+        mma_key_gradient,
+        hopper_key_gradient,
+        buffer(&statistics),
+        targets()
+    );
+    gradients
+}

@@ -1,0 +1,153 @@
+//! The compile-time shape of one tensor-core kernel, and its map of shared memory.
+
+use super::ptx::Registers;
+use crate::problem::Problem;
+use crate::{KernelPath, Unit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// Holds Q and streams K and V.
+    Forward,
+    /// Holds Q, dO and O, and streams K and V.
+    QueryGradient,
+    /// Holds K and V, and streams Q and dO.
+    KeyGradient,
+}
+
+/// A cube *holds* `rows` rows of one side of the attention matrix, 16 for each plane, and *streams*
+/// the other side past them, `columns` at a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub pass: Pass,
+    pub hopper: bool,
+    /// Whether the selection is of single keys, which are gathered row by row.
+    pub gathered: bool,
+    pub head_dim: u32,
+    pub rows: u32,
+    pub columns: u32,
+    /// Buffers for the streamed tiles, and for the held ones.
+    pub stages: u32,
+    pub held_stages: u32,
+    /// Whether two consumer warpgroups take turns at the tensor cores.
+    pub turns: bool,
+}
+
+/// Bytes in a row of a tile's panel: 64 values.
+pub const PANEL_ROW: u32 = 128;
+
+/// Room for a Hopper kernel's barriers and job descriptions.
+const CONTROL_BYTES: u32 = 512;
+
+impl Plan {
+    pub fn new(pass: Pass, problem: &Problem, shared_limit: usize) -> Self {
+        let (group, head_dim) = (problem.pattern.group() as u32, problem.head_dim as u32);
+        let gathered = problem.pattern.unit() == Unit::Key;
+        let tile = if gathered {
+            128
+        } else {
+            problem.pattern.unit().keys() as u32
+        };
+        let hopper = problem.path == KernelPath::Hopper;
+        let (rows, columns, stages, held_stages) = match (hopper, pass) {
+            (true, Pass::Forward) => (group, tile, 3, 1),
+            (true, Pass::QueryGradient) => (group, 64, 4, 1),
+            (true, Pass::KeyGradient) => (tile, 64, 3, 2),
+            (false, Pass::Forward) if head_dim <= 128 => (group, 64, 2, 1),
+            (false, Pass::KeyGradient) => {
+                (64, group.min(if head_dim <= 128 { 64 } else { 32 }), 2, 1)
+            }
+            (false, _) => (group.min(64), if head_dim <= 128 { 64 } else { 32 }, 2, 1),
+        };
+        let mut plan = Self {
+            pass,
+            hopper,
+            gathered,
+            head_dim,
+            rows,
+            columns,
+            stages,
+            held_stages,
+            turns: pass == Pass::Forward,
+        };
+        if let Some(v) = std::env::var(format!("DSV_{pass:?}"))
+            .ok()
+            .filter(|_| hopper)
+        {
+            // TUNE
+            let v: Vec<u32> = v.split(',').map(|x| x.parse().unwrap()).collect();
+            (plan.columns, plan.stages, plan.held_stages, plan.turns) =
+                (v[0], v[1], v[2], v[3] != 0);
+        }
+        // Cards with 99 KiB of shared memory need narrower steps for the widest heads.
+        if !hopper && plan.shared_bytes() as usize > shared_limit {
+            plan.columns /= 2;
+        }
+        plan
+    }
+
+    /// Units that compute: a plane for each 16 rows.
+    pub fn consumers(self) -> u32 {
+        2 * self.rows
+    }
+
+    /// Columns of the result that one cube computes. dK and dV of a wide head would not fit in
+    /// registers together, so two cubes share them.
+    pub fn result_dim(self) -> u32 {
+        match self.pass {
+            Pass::KeyGradient if self.head_dim > 128 => self.head_dim / 2,
+            _ => self.head_dim,
+        }
+    }
+
+    /// A plane's f32 sums: 16 rows of `columns`.
+    pub fn sums(name: &'static str, columns: u32) -> Registers {
+        Registers {
+            name,
+            len: columns as usize / 2,
+        }
+    }
+
+    /// A plane's bf16 left operand: 16 rows of `columns`.
+    pub fn operand(name: &'static str, columns: u32) -> Registers {
+        Registers {
+            name,
+            len: columns as usize / 4,
+        }
+    }
+
+    pub fn tile_bytes(self, rows: u32) -> u32 {
+        self.head_dim.div_ceil(64) * rows * PANEL_ROW
+    }
+
+    /// Tiles in each held stage. The `mma` path passes O through the stream's buffers.
+    pub fn held_tiles(self) -> u32 {
+        match self.pass {
+            Pass::Forward => 1,
+            Pass::QueryGradient if self.hopper => 3,
+            _ => 2,
+        }
+    }
+
+    /// Bytes beside each step: a bias for each key, or two statistics for each query.
+    pub fn side_bytes(self) -> u32 {
+        self.columns * if self.pass == Pass::KeyGradient { 8 } else { 4 }
+    }
+
+    /// Shared memory holds the held tiles, the two streams, the sides, and the control words.
+    pub fn stream_offset(self, stream: u32) -> u32 {
+        self.held_stages * self.held_tiles() * self.tile_bytes(self.rows)
+            + stream * self.stages * self.tile_bytes(self.columns)
+    }
+
+    pub fn side_offset(self) -> u32 {
+        self.stream_offset(2)
+    }
+
+    pub fn control_offset(self) -> u32 {
+        self.side_offset() + self.stages * self.side_bytes()
+    }
+
+    pub fn shared_bytes(self) -> u32 {
+        self.control_offset() + if self.hopper { CONTROL_BYTES } else { 0 }
+    }
+}

@@ -1,0 +1,189 @@
+//! A plane's 16 rows of f32 sums, in the register layout that `mma` and `wgmma` share.
+//!
+//! A lane holds two rows, `lane / 4` and 8 below it (the *halves*), and of each block of 8 columns
+//! the two from `2 * (lane % 4)` on. Register `4 * block + 2 * half + i` is column `i` of those.
+
+use cubecl::prelude::*;
+
+use super::ptx::{self, Registers, Words, get, set};
+use super::tile::lane;
+
+/// One value for each of a lane's two rows.
+pub type Halves = Vector<f32, Const<2>>;
+
+pub const fn half_of(register: usize) -> usize {
+    register / 2 % 2
+}
+
+/// Which of the plane's 16 rows this lane holds as `half`.
+#[cube]
+pub fn row_of(#[comptime] half: usize) -> u32 {
+    lane() / 4 + comptime!(8 * half as u32)
+}
+
+/// Joins the four lanes that share each row, by their maximum or their sum.
+#[cube]
+pub fn across_row(values: Halves, #[comptime] maximum: bool) -> Halves {
+    let mut joined = values;
+    #[unroll]
+    for i in 0..4usize {
+        let half = comptime!(i % 2);
+        let own = joined.extract(half);
+        let other = ptx::shuffle::<f32>(own, comptime!(1 + i as u32 / 2).runtime(), "bfly");
+        joined.insert(
+            half,
+            if maximum {
+                max(own, other)
+            } else {
+                own + other
+            },
+        );
+    }
+    joined
+}
+
+#[cube]
+pub fn clear(#[comptime] sums: Registers) {
+    #[unroll]
+    for i in 0..sums.len {
+        set(sums, i, 0.0f32);
+    }
+}
+
+#[cube]
+pub fn scale_rows(#[comptime] sums: Registers, factors: Halves) {
+    #[unroll]
+    for i in 0..sums.len {
+        set(
+            sums,
+            i,
+            get(sums, i) * factors.extract(comptime!(half_of(i))),
+        );
+    }
+}
+
+#[cube]
+pub fn add_to_rows(#[comptime] sums: Registers, terms: Halves) {
+    #[unroll]
+    for i in 0..sums.len {
+        set(sums, i, get(sums, i) + terms.extract(comptime!(half_of(i))));
+    }
+}
+
+/// Adds a value to each column, from an f32 array in shared memory.
+#[cube]
+pub fn add_to_columns(#[comptime] sums: Registers, terms: u32) {
+    #[unroll]
+    for block in 0..comptime!(sums.len / 4) {
+        let pair = ptx::load_shared_pair(terms + lane() % 4 * 8 + block as u32 * 32);
+        #[unroll]
+        for i in 0..4usize {
+            let register = comptime!(4 * block + i);
+            set(
+                sums,
+                register,
+                get(sums, register) + pair.extract(comptime!(i % 2)),
+            );
+        }
+    }
+}
+
+/// Rounds sums to bf16, as the left operand of the next product.
+#[cube]
+pub fn round_into(#[comptime] operand: Registers, #[comptime] sums: Registers) {
+    #[unroll]
+    for i in 0..operand.len {
+        let word = ptx::pack(get(sums, comptime!(2 * i)), get(sums, comptime!(2 * i + 1)));
+        set(operand, i, f32::reinterpret(word));
+    }
+}
+
+/// Swaps values with the lane that differs in the bit `distance`, so that the lower lane has both
+/// lanes' `low` and the upper lane both lanes' `high`.
+#[cube]
+fn trade<T: CubePrimitive>(
+    values: &mut Array<T>,
+    #[comptime] low: usize,
+    #[comptime] high: usize,
+    distance: u32,
+) {
+    let upper = lane() & distance != 0;
+    let received = ptx::shuffle::<T>(select(upper, values[low], values[high]), distance, "bfly");
+    values[low] = select(upper, received, values[low]);
+    values[high] = select(upper, values[high], received);
+}
+
+/// Writes this lane's row `half`, scaled, as bf16 at `row` if it is `present`. The lanes of a row
+/// first trade values, so that each writes 16 bytes.
+#[cube]
+pub fn store_row(
+    #[comptime] sums: Registers,
+    #[comptime] half: usize,
+    scale: f32,
+    row: u64,
+    present: bool,
+) {
+    #[unroll]
+    for span in 0..comptime!(sums.len / 16) {
+        let mut words = Array::<u32>::new(4usize);
+        #[unroll]
+        for block in 0..4usize {
+            let first = comptime!(16 * span + 4 * block + 2 * half);
+            words[block] = ptx::pack(
+                get(sums, first) * scale,
+                get(sums, comptime!(first + 1)) * scale,
+            );
+        }
+        trade::<u32>(&mut words, 0usize, 1usize, 1u32);
+        trade::<u32>(&mut words, 2usize, 3usize, 1u32);
+        trade::<u32>(&mut words, 0usize, 2usize, 2u32);
+        trade::<u32>(&mut words, 1usize, 3usize, 2u32);
+        let chunk: Words = quad::<u32>(&words);
+        if present {
+            ptx::store_global(
+                row + u64::cast_from(span as u32 * 64 + lane() % 4 * 16),
+                chunk,
+            );
+        }
+    }
+}
+
+/// As [`store_row`], but adds to a row of f32 atomically.
+#[cube]
+pub fn add_row(
+    #[comptime] sums: Registers,
+    #[comptime] half: usize,
+    scale: f32,
+    row: u64,
+    present: bool,
+    #[comptime] hopper: bool,
+) {
+    #[unroll]
+    for span in 0..comptime!(sums.len / 8) {
+        let mut values = Array::<f32>::new(4usize);
+        #[unroll]
+        for i in 0..4usize {
+            values[i] = get(sums, comptime!(8 * span + 4 * (i / 2) + 2 * half + i % 2)) * scale;
+        }
+        trade::<f32>(&mut values, 0usize, 2usize, 1u32);
+        trade::<f32>(&mut values, 1usize, 3usize, 1u32);
+        let column = span as u32 * 16 + lane() % 2 * 8 + lane() % 4 / 2 * 4;
+        if present {
+            ptx::add_global(
+                row + u64::cast_from(column * 4),
+                quad::<f32>(&values),
+                hopper,
+            );
+        }
+    }
+}
+
+#[cube]
+fn quad<T: Numeric>(values: &Array<T>) -> Vector<T, Const<4>> {
+    let mut quad = Vector::<T, Const<4>>::empty();
+    #[unroll]
+    for i in 0..4usize {
+        quad.insert(i, values[i]);
+    }
+    quad
+}

@@ -1,0 +1,230 @@
+//! Expands a selection's bitmap into lists for one kernel to walk. A *line* is a group and lists
+//! its units, or, transposed, a unit and lists the groups that selected it.
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::Inputs;
+use super::dims::{Dims, dims};
+use super::launch::{CUBE, buffer, cubes_for, empty, launch};
+use super::scan::scan;
+
+/// Lines are few, so small cubes spread them over more multiprocessors.
+const LINE_CUBE: u32 = 32;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Lists {
+    /// The lines in the order to work on them: long ones first, so that none is left running alone
+    /// at the end, and otherwise head by head, so that a head's tensors stay in cache.
+    order: Box<[u32]>,
+    /// Where each line starts in `entries`, and where the last ends.
+    offsets: Box<[u32]>,
+    entries: Box<[u32]>,
+    /// When not 0, the buffers are unused and every line lists `0..everything`.
+    everything: u32,
+}
+
+#[cube]
+impl Lists {
+    pub fn line_in_turn(&self, turn: u32) -> u32 {
+        let mut line = turn;
+        if self.everything == 0 {
+            line = self.order[turn as usize];
+        }
+        line
+    }
+
+    pub fn offset(&self, line: u32) -> u32 {
+        let mut offset = 0u32;
+        if self.everything == 0 {
+            offset = self.offsets[line as usize];
+        }
+        offset
+    }
+
+    pub fn count(&self, line: u32) -> u32 {
+        let mut count = self.everything;
+        if self.everything == 0 {
+            count = self.offsets[line as usize + 1] - self.offsets[line as usize];
+        }
+        count
+    }
+
+    /// The entry at a line's [`offset`](Self::offset) plus an index.
+    pub fn entry(&self, position: u32) -> u32 {
+        let mut entry = position;
+        if self.everything == 0 {
+            entry = self.entries[position as usize];
+        }
+        entry
+    }
+}
+
+/// [`Lists`] on the host's side.
+pub struct Expanded {
+    buffers: [CubeTensor; 3],
+    everything: usize,
+}
+
+impl Expanded {
+    pub fn by_group(inputs: &Inputs) -> Self {
+        Self::new(inputs, false)
+    }
+
+    pub fn by_unit(inputs: &Inputs) -> Self {
+        Self::new(inputs, true)
+    }
+
+    fn new(inputs: &Inputs, transposed: bool) -> Self {
+        let Inputs { bits, problem, .. } = inputs;
+        let (groups, units) = (
+            problem.pattern.groups(problem.queries),
+            problem.pattern.units(problem.keys),
+        );
+        let (per_head, everything) = if transposed {
+            (units, groups)
+        } else {
+            (groups, units)
+        };
+        let Some(totals) = problem.selected else {
+            return Self {
+                buffers: [(); 3].map(|()| bits.clone()),
+                everything,
+            };
+        };
+        let (client, lines) = (&bits.client, problem.heads * per_head);
+        let [counts, order, offsets, entries] = [lines, lines, lines + 1, totals.entries.max(1)]
+            .map(|len| empty(bits, [len], DType::U32));
+        let walk = |starts: &CubeTensor, out: &CubeTensor, write: bool| {
+            let cubes = cubes_for(client, lines, LINE_CUBE);
+            launch!(
+                walk_line,
+                client,
+                cubes,
+                LINE_CUBE,
+                buffer(bits),
+                buffer(starts),
+                buffer(out),
+                dims(problem),
+                transposed,
+                write
+            );
+        };
+        walk(&offsets, &counts, false);
+        let long = (2 * totals.entries / lines) as u32;
+        let one = CubeCount::new_single();
+        launch!(
+            arrange,
+            client,
+            one,
+            CUBE,
+            buffer(&counts),
+            buffer(&offsets),
+            buffer(&order),
+            lines as u32,
+            long
+        );
+        walk(&offsets, &entries, true);
+        Self {
+            buffers: [order, offsets, entries],
+            everything: 0,
+        }
+    }
+
+    pub fn arg(&self) -> ListsLaunch {
+        let [order, offsets, entries] = self.buffers.each_ref().map(buffer);
+        ListsLaunch::new(order, offsets, entries, self.everything as u32)
+    }
+}
+
+/// One unit a line: counts its entries into `out`, or with `write`, lists them there.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn walk_line(
+    bits: &[u32],
+    offsets: &[u32],
+    out: &mut [u32],
+    dims: &Dims,
+    #[comptime] transposed: bool,
+    #[comptime] write: bool,
+) {
+    let line = ABSOLUTE_POS as u32;
+    let per_head = if transposed { dims.units } else { dims.groups };
+    if line < dims.heads * per_head {
+        let mut next = 0u32;
+        if write {
+            next = offsets[line as usize];
+        }
+        // Each round finds the next 32 candidates' bits.
+        let rounds = if transposed {
+            dims.groups.div_ceil(32)
+        } else {
+            dims.words
+        };
+        for round in 0..rounds {
+            let mut found = 0u32;
+            if transposed {
+                let unit = line % dims.units;
+                #[unroll]
+                for i in 0..32u32 {
+                    let group = min(round * 32 + i, dims.groups - 1);
+                    let word = bits[((line / dims.units * dims.groups + group) * dims.words
+                        + unit / 32) as usize];
+                    found |= select(
+                        round * 32 + i < dims.groups,
+                        (word >> (unit % 32)) & 1,
+                        0u32,
+                    ) << i;
+                }
+            } else {
+                found = bits[(line * dims.words + round) as usize];
+            }
+            if write {
+                while found != 0 {
+                    out[next as usize] = round * 32 + found.trailing_zeros();
+                    found &= found - 1;
+                    next += 1;
+                }
+            } else {
+                next += found.count_ones();
+            }
+        }
+        if comptime!(!write) {
+            out[line as usize] = next;
+        }
+    }
+}
+
+/// One cube: sums the counts into offsets, and moves lines of more than `long` entries to the front.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn arrange(counts: &[u32], offsets: &mut [u32], order: &mut [u32], lines: u32, long: u32) {
+    let share = lines.div_ceil(CUBE_DIM);
+    let (first, end) = (
+        min(UNIT_POS * share, lines),
+        min((UNIT_POS + 1) * share, lines),
+    );
+    let mut own_entries = 0u32;
+    let mut own_long = 0u32;
+    for line in first..end {
+        own_entries += counts[line as usize];
+        own_long += u32::cast_from(counts[line as usize] > long);
+    }
+    let (entries, long_lines) = (scan(own_entries), scan(own_long));
+    let mut offset = entries.before;
+    let mut long_before = long_lines.before;
+    for line in first..end {
+        let count = counts[line as usize];
+        let turn = select(
+            count > long,
+            long_before,
+            long_lines.total + line - long_before,
+        );
+        order[turn as usize] = line;
+        offsets[line as usize] = offset;
+        offset += count;
+        long_before += u32::cast_from(count > long);
+    }
+    if UNIT_POS == 0 {
+        offsets[lines as usize] = entries.total;
+    }
+}

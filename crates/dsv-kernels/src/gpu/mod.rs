@@ -1,0 +1,162 @@
+//! The CubeCL paths. Each has three attention kernels: the forward pass and dQ walk a group's keys,
+//! and dK with dV walks the groups that see some keys, so tiles need no atomics.
+
+// In `#[cube]` code a compile-time `if` must stay apart from a run-time one, and remainders are
+// written as the hardware computes them.
+#![allow(
+    clippy::collapsible_if,
+    clippy::manual_is_multiple_of,
+    clippy::too_many_arguments
+)]
+
+mod cuda;
+mod dims;
+mod launch;
+mod lists;
+#[cfg(test)]
+mod offline;
+mod portable;
+mod scan;
+mod scoring;
+mod tail;
+mod top_k;
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use crate::KernelPath;
+use crate::backend::Kernels;
+use crate::pattern::TAIL_RUN;
+use crate::problem::{Problem, Scoring};
+use launch::empty;
+
+type Quad = Vector<f32, Const<4>>;
+
+/// The contiguous tensors that both passes read.
+struct Inputs {
+    q: CubeTensor,
+    k: CubeTensor,
+    v: CubeTensor,
+    /// The means of K and V over each run of the tail; without it, K and V again, unread.
+    tail: [CubeTensor; 2],
+    bits: CubeTensor,
+    problem: Problem,
+}
+
+impl Inputs {
+    fn new(tensors: [CubeTensor; 4], problem: Problem) -> Self {
+        let [q, k, v, bits] = tensors.map(into_contiguous);
+        let tail = [&k, &v].map(|x| match problem.pattern.tail() {
+            true => tail::run_means(x, TAIL_RUN, x.dtype),
+            false => x.clone(),
+        });
+        Self {
+            q,
+            k,
+            v,
+            tail,
+            bits,
+            problem,
+        }
+    }
+}
+
+/// The forward pass's results, and the gradient that the backward pass starts from.
+struct Upstream {
+    output: CubeTensor,
+    log_sum_exp: CubeTensor,
+    d_output: CubeTensor,
+}
+
+/// dK and dV as the attention kernels leave them.
+struct KeyGradients {
+    keys: [CubeTensor; 2],
+    /// Of the tail's means; one unwritten row without it.
+    tail: [CubeTensor; 2],
+}
+
+impl KeyGradients {
+    fn new(inputs: &Inputs, allocate: impl Fn([usize; 4]) -> CubeTensor) -> Self {
+        let [batch, heads, keys, head_dim] = inputs.k.shape().dims();
+        let pair = |rows| [(); 2].map(|()| allocate([batch, heads, rows, head_dim]));
+        Self {
+            keys: pair(keys),
+            tail: pair(inputs.problem.pattern.runs(keys).max(1)),
+        }
+    }
+}
+
+impl Kernels for CubeBackend {
+    fn forward(
+        q: CubeTensor,
+        k: CubeTensor,
+        v: CubeTensor,
+        bits: CubeTensor,
+        problem: Problem,
+    ) -> (CubeTensor, CubeTensor) {
+        let [batch, heads, queries, head_dim] = q.shape().dims();
+        let output = empty(&q, [batch, heads, queries, head_dim], q.dtype);
+        let log_sum_exp = empty(&q, [batch, heads, queries], DType::F32);
+        let inputs = Inputs::new([q, k, v, bits], problem);
+        match problem.path {
+            KernelPath::Portable => portable::forward(&inputs, &output, &log_sum_exp),
+            _ => cuda::forward(&inputs, &output, &log_sum_exp),
+        }
+        (output, log_sum_exp)
+    }
+
+    fn backward(
+        q: CubeTensor,
+        k: CubeTensor,
+        v: CubeTensor,
+        bits: CubeTensor,
+        output: CubeTensor,
+        log_sum_exp: CubeTensor,
+        d_output: CubeTensor,
+        problem: Problem,
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        let dq = empty(&q, q.shape().dims::<4>(), q.dtype);
+        let inputs = Inputs::new([q, k, v, bits], problem);
+        let [output, log_sum_exp, d_output] = [output, log_sum_exp, d_output].map(into_contiguous);
+        let upstream = Upstream {
+            output,
+            log_sum_exp,
+            d_output,
+        };
+        let KeyGradients {
+            keys: [dk, dv],
+            tail: [tail_dk, tail_dv],
+        } = match problem.path {
+            KernelPath::Portable => portable::backward(&inputs, &upstream, &dq),
+            _ => cuda::backward(&inputs, &upstream, &dq),
+        };
+        let finish = |keys, means| tail::finish_gradient(keys, means, problem);
+        (dq, finish(dk, tail_dk), finish(dv, tail_dv))
+    }
+
+    fn run_means(x: CubeTensor, run: usize) -> CubeTensor {
+        tail::run_means(&into_contiguous(x), run, DType::F32)
+    }
+
+    fn select(
+        queries: CubeTensor,
+        keys: CubeTensor,
+        counts: Vec<u32>,
+        words: usize,
+        scoring: Scoring,
+    ) -> CubeTensor {
+        scoring::Scorer::new(queries, keys, scoring).select(&counts, words)
+    }
+
+    fn scores(queries: CubeTensor, keys: CubeTensor, scoring: Scoring) -> CubeTensor {
+        scoring::Scorer::new(queries, keys, scoring).scores()
+    }
+
+    fn critical(queries: CubeTensor, keys: CubeTensor, mass: f32, scoring: Scoring) -> CubeTensor {
+        scoring::Scorer::new(queries, keys, scoring).critical(mass)
+    }
+}

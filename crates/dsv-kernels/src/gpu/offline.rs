@@ -1,0 +1,226 @@
+//! Guards against CUDA that does not compile, spills registers or serialises its `wgmma`, on a
+//! machine without a GPU. The real host code runs with buffers on a wgpu device, and each launch
+//! hands its kernel here instead.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use burn::backend::DispatchDevice;
+use burn::tensor::{DType, Shape};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::Compiler;
+use cubecl::prelude::*;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
+use cubecl_cpp::target::Cuda;
+use rayon::prelude::*;
+
+use super::launch::empty;
+use crate::backend::Kernels;
+use crate::problem::{Problem, Scoring, Totals};
+use crate::{KernelPath, Pattern, Unit};
+
+/// Shared memory for one cube on the smallest Ampere cards, and on Hopper.
+const SHARED_LIMITS: [(KernelPath, &str, usize); 2] = [
+    (KernelPath::Mma, "sm_80", 99 << 10),
+    (KernelPath::Hopper, "sm_90a", 227 << 10),
+];
+
+struct Collector {
+    properties: Arc<DeviceProperties>,
+    seen: HashSet<KernelId>,
+    /// Each kernel's name and CUDA source.
+    sources: Vec<(String, String)>,
+}
+
+thread_local! {
+    static COLLECTOR: RefCell<Option<Collector>> = const { RefCell::new(None) };
+}
+
+/// The device to expand kernels for, while this thread collects them.
+pub fn target() -> Option<(Arc<DeviceProperties>, Arc<TargetProperties>)> {
+    COLLECTOR.with_borrow(|collector| {
+        collector
+            .as_ref()
+            .map(|it| (it.properties.clone(), Arc::default()))
+    })
+}
+
+pub fn collect(kernel: &dyn CubeKernel) {
+    COLLECTOR.with_borrow_mut(|collector| {
+        let collector = collector.as_mut().expect("only called while collecting");
+        if !collector.seen.insert(kernel.id()) {
+            return;
+        }
+        let mut definition = kernel.define();
+        definition.settings.execution_mode = ExecutionMode::Unchecked;
+        let name = definition.settings.kernel_name.clone();
+        let supports_features = CppSupportedFeatures {
+            grid_constants: true,
+            fast_math: true,
+            ..Default::default()
+        };
+        let options = CompilationOptions {
+            warp_size: 32,
+            supports_features,
+            ..Default::default()
+        };
+        let compiled = CppCompiler::<Cuda>::default()
+            .compile(definition, &options)
+            .unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert!(
+            compiled.shared_memory_size <= collector.properties.hardware.max_shared_memory_size,
+            "{name} needs too much shared memory"
+        );
+        collector.sources.push((name, compiled.to_string()));
+    });
+}
+
+/// Launches every kernel of `path`, for each head dimension and for both kinds of unit.
+fn launch_all(like: &CubeTensor, path: KernelPath) {
+    let shapes = [
+        (128, 128, Unit::Tile128),
+        (128, 128, Unit::Key),
+        (64, 64, Unit::Tile64),
+        (96, 128, Unit::Tile128),
+        (256, 128, Unit::Tile128),
+    ];
+    let portable = (KernelPath::Portable, (64, 128, Unit::Tile128));
+    for (path, (head_dim, group, unit)) in shapes
+        .map(|shape| (path, shape))
+        .into_iter()
+        .chain([portable])
+    {
+        let pattern = Pattern::new(group, unit).unwrap().with_tail(true);
+        if path.serving(pattern, head_dim) != path
+            || std::env::var_os("DSV_ONE").is_some() && head_dim != 128
+        {
+            // TUNE
+            continue;
+        }
+        let selected = Some(Totals {
+            entries: 1,
+            widest: 1,
+        });
+        let problem = Problem {
+            path,
+            heads: 1,
+            queries: 128,
+            keys: 128,
+            head_dim,
+            scale: 1.0,
+            pattern,
+            selected,
+        };
+        let (x, bits) = (
+            || empty(like, [1, 1, 128, head_dim], path.dtype()),
+            like.clone(),
+        );
+        let (output, log_sum_exp) = CubeBackend::forward(x(), x(), x(), bits.clone(), problem);
+        CubeBackend::backward(x(), x(), x(), bits, output, log_sum_exp, x(), problem);
+        CubeBackend::run_means(x(), 16);
+    }
+    let sizes = Scoring {
+        heads: 1,
+        query_rows: 8,
+        proxies: 8,
+        key_rows: 8,
+        rows_per_unit: 8,
+        last_weight: 1.0,
+        rank: 16,
+        scale: 1.0,
+    };
+    let x = || empty(like, [1, 1, 8, 16], DType::F32);
+    CubeBackend::select(x(), x(), vec![1], 2, sizes);
+    CubeBackend::scores(x(), x(), sizes);
+    CubeBackend::critical(x(), x(), 0.9, sizes);
+}
+
+/// Compiles as CubeCL and the driver do: to PTX with NVRTC, then with `ptxas`. Returns its report.
+fn compile(toolkit: &Path, architecture: &'static str, stem: &Path, source: &str) -> String {
+    std::fs::write(stem.with_extension("cu"), source).unwrap();
+    let include_paths = ["include", "include/cccl"]
+        .map(|folder| toolkit.join(folder).display().to_string())
+        .into();
+    let options = cudarc::nvrtc::CompileOptions {
+        arch: Some(architecture),
+        include_paths,
+        ..Default::default()
+    };
+    let ptx = cudarc::nvrtc::compile_ptx_with_opts(source, options)
+        .unwrap_or_else(|error| panic!("{}: {error}", stem.display()));
+    std::fs::write(stem.with_extension("ptx"), ptx.to_src()).unwrap();
+    let mut ptxas = Command::new(toolkit.join("bin/ptxas"));
+    ptxas
+        .args(["-v", "-arch", architecture, "-o"])
+        .args(["cubin", "ptx"].map(|extension| stem.with_extension(extension)));
+    let result = ptxas.output().expect("ptxas in the toolkit's bin folder");
+    let report = String::from_utf8_lossy(&result.stderr).into_owned();
+    assert!(result.status.success(), "{}: {report}", stem.display());
+    report
+}
+
+#[test]
+fn the_generated_cuda_compiles_for_ampere_and_hopper() {
+    let Some(toolkit) = std::env::var_os("DSV_CUDA_TOOLKIT").map(PathBuf::from) else {
+        return writeln!(
+            std::io::stderr(),
+            "SKIPPED: set DSV_CUDA_TOOLKIT to compile the generated CUDA"
+        )
+        .unwrap();
+    };
+    let Some(device) = crate::check::tests::wgpu() else {
+        return;
+    };
+    let DispatchDevice::Cube(device) = device.as_dispatch() else {
+        unreachable!("wgpu is a CubeCL runtime")
+    };
+    let client = device.client();
+    let like = CubeTensor::new_contiguous(
+        client.clone(),
+        device.clone(),
+        Shape::new([4]),
+        client.empty(16),
+        DType::I32,
+    );
+    // The sources stay beside the test program, for `nvdisasm` and for reading.
+    let folder = std::env::current_exe().unwrap().with_file_name("cuda");
+    std::fs::create_dir_all(&folder).unwrap();
+
+    let mut faults = Vec::new();
+    for (path, architecture, shared_limit) in SHARED_LIMITS {
+        if std::env::var_os("DSV_ONE").is_some() && path == KernelPath::Mma {
+            continue;
+        } // TUNE
+        let mut properties = client.properties().clone();
+        properties.hardware.max_shared_memory_size = shared_limit;
+        cubecl_cpp::register_supported_types(&mut properties);
+        COLLECTOR.set(Some(Collector {
+            properties: Arc::new(properties),
+            seen: HashSet::new(),
+            sources: Vec::new(),
+        }));
+        launch_all(&like, path);
+        let sources = COLLECTOR.take().expect("set above").sources;
+        assert!(sources.len() > 15);
+        faults.par_extend(
+            sources
+                .par_iter()
+                .enumerate()
+                .filter_map(|(index, (name, source))| {
+                    let stem = folder.join(format!("{architecture}-{index}-{name}"));
+                    let report = compile(&toolkit, architecture, &stem, source);
+                    println!("{}\n{report}", stem.display());
+                    let slow = name.starts_with("hopper")
+                        && (report.contains("Performance Loss")
+                            || !report.contains(" 0 bytes spill stores"));
+                    slow.then_some(report)
+                }),
+        );
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}

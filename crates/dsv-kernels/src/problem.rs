@@ -1,0 +1,63 @@
+//! Validated sizes, as every path receives them.
+
+use crate::{KernelPath, Pattern};
+
+/// The kernels index elements, words and list entries with 32 bits.
+pub(crate) const INDEX_LIMIT: u64 = u32::MAX as u64;
+
+/// The widest head, or low-rank row, that the kernels take.
+pub(crate) const HEAD_DIM_LIMIT: u64 = 256;
+
+/// What the host knows of a selection without reading it back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Totals {
+    /// Units selected, over all groups.
+    pub entries: usize,
+    /// The most that one group selected.
+    pub widest: usize,
+}
+
+/// One call of attention.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Problem {
+    pub path: KernelPath,
+    /// Heads of all batch items together.
+    pub heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// After padding.
+    pub head_dim: usize,
+    /// Multiplies Q·K.
+    pub scale: f32,
+    pub pattern: Pattern,
+    /// `None` when every key is selected and there is no bitmap.
+    pub selected: Option<Totals>,
+}
+
+/// One call of a scoring kernel. A *line* is `proxies` consecutive query rows; its score for a unit
+/// is their mean softmax mass on that unit's key rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scoring {
+    /// Heads of all batch items together.
+    pub heads: usize,
+    pub query_rows: usize,
+    pub proxies: usize,
+    pub key_rows: usize,
+    pub rows_per_unit: usize,
+    /// The last key row's weight, below 1 when it stands for a short run.
+    pub last_weight: f32,
+    /// Columns of a row, after padding to a multiple of 4.
+    pub rank: usize,
+    pub scale: f32,
+}
+
+impl Scoring {
+    /// Lines in each head.
+    pub fn lines(&self) -> usize {
+        self.query_rows.div_ceil(self.proxies)
+    }
+
+    pub fn units(&self) -> usize {
+        self.key_rows.div_ceil(self.rows_per_unit)
+    }
+}

@@ -1,0 +1,191 @@
+//! The public scoring operations: fused low-rank selection, and the profiler's measurements.
+
+use burn::backend::{Dispatch, DispatchTensor};
+use burn::tensor::{DType, Tensor};
+
+use crate::backend::{Kernels, narrow, widen};
+use crate::problem::{HEAD_DIM_LIMIT, INDEX_LIMIT, Scoring, Totals};
+use crate::selection::bitmap_words;
+use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
+
+/// The most query rows whose attention the scoring kernels average into one score.
+pub const MAX_PROXIES: usize = 8;
+
+/// A sequence in short: one row for each run of neighbouring tokens.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    rows: Tensor<4>,
+    tokens: usize,
+    run: usize,
+}
+
+impl Summary {
+    /// `rows` is `[batch, heads, runs, columns]`, with a row for each `run` of the `tokens`; the
+    /// last run may be short.
+    pub fn new(rows: Tensor<4>, tokens: usize, run: usize) -> Result<Self, Error> {
+        if run == 0 || rows.dims().contains(&0) || rows.dims()[2] != tokens.div_ceil(run) {
+            return Err(Error::Shape(format!(
+                "{:?} is not one row for each run of {run} among {tokens} tokens",
+                rows.dims()
+            )));
+        }
+        Ok(Self {
+            rows: rows.inner().cast(DType::F32),
+            tokens,
+            run,
+        })
+    }
+
+    /// The mean of each `run` of tokens in `x`, which is `[batch, heads, tokens, head_dim]`.
+    pub fn means(x: &Tensor<4>, run: usize) -> Result<Self, Error> {
+        let [.., tokens, head_dim] = x.dims();
+        let x = x.clone().inner();
+        if run <= 1 || x.dims().contains(&0) {
+            return Self::new(x, tokens, run);
+        }
+        let dtype = KernelPath::for_tensors(&x.device(), x.dtype()).dtype();
+        let x = widen(x, head_dim.next_multiple_of(4)).cast(dtype);
+        Error::at_most(
+            "the number of elements in a tensor",
+            x.shape().num_elements(),
+            INDEX_LIMIT,
+        )?;
+        let means = <Dispatch as Kernels>::run_means(x.into_dispatch(), run);
+        Self::new(narrow(Tensor::from_dispatch(means), head_dim), tokens, run)
+    }
+
+    /// `[batch, heads, runs, columns]` in f32, outside autodiff.
+    pub fn rows(&self) -> Tensor<4> {
+        self.rows.clone()
+    }
+
+    /// The same runs, described by other rows: a projection of these, say.
+    pub fn with_rows(&self, rows: Tensor<4>) -> Result<Self, Error> {
+        Self::new(rows, self.tokens, self.run)
+    }
+}
+
+/// Picks each group's best units, as many as its head's budget buys, without storing the scores.
+///
+/// Each query row takes a softmax over the key rows, of their products over `√columns`. A unit's
+/// score is its mass, averaged over the group's query rows. The top-k is exact, and ties go to the
+/// lower index. A group has at most [`MAX_PROXIES`] query rows, and a unit whole key rows.
+pub fn select(
+    queries: &Summary,
+    keys: &Summary,
+    pattern: Pattern,
+    budgets: &[Density],
+) -> Result<Selection, Error> {
+    let [batch, heads, ..] = queries.rows.dims();
+    if budgets.len() != heads {
+        return Err(Error::Shape(format!(
+            "{} budgets were given for {heads} heads",
+            budgets.len()
+        )));
+    }
+    if !pattern.group().is_multiple_of(queries.run) {
+        return Err(Error::Setting(format!(
+            "runs of {} queries do not divide a group of {}",
+            queries.run,
+            pattern.group()
+        )));
+    }
+    let sizes = [batch, heads, queries.tokens, keys.tokens];
+    bitmap_words(pattern, sizes)?;
+    let (q, k, scoring) = prepare(queries, keys, pattern.group() / queries.run, pattern.unit())?;
+    let counts: Vec<usize> = budgets
+        .iter()
+        .map(|&budget| pattern.units_within(budget, keys.tokens))
+        .collect();
+    let totals = Totals {
+        entries: batch * scoring.lines() * counts.iter().sum::<usize>(),
+        widest: counts.iter().copied().max().unwrap_or(0),
+    };
+    let counts = counts
+        .repeat(batch)
+        .into_iter()
+        .map(|count| count as u32)
+        .collect();
+    let bits = <Dispatch as Kernels>::select(q, k, counts, pattern.words(keys.tokens), scoring);
+    Ok(Selection {
+        bits: Tensor::from_dispatch(bits),
+        pattern,
+        sizes,
+        totals,
+    })
+}
+
+/// The true softmax mass on each unit of `k`, averaged over each `pool` consecutive queries.
+///
+/// `q` is `[batch, heads, queries, head_dim]`, meant to be a small sample, and `pool` is at most
+/// [`MAX_PROXIES`]. The result is `[batch, heads, ceil(queries / pool), units]`.
+pub fn attention_mass(
+    q: &Tensor<4>,
+    k: &Tensor<4>,
+    pool: usize,
+    unit: Unit,
+) -> Result<Tensor<4>, Error> {
+    let [batch, heads, ..] = q.dims();
+    let (q, k, scoring) = prepare(&Summary::means(q, 1)?, &Summary::means(k, 1)?, pool, unit)?;
+    let shape = [batch, heads, scoring.lines(), scoring.units()];
+    Error::at_most("the number of masses", shape.iter().product(), INDEX_LIMIT)?;
+    Ok(Tensor::<1>::from_dispatch(<Dispatch as Kernels>::scores(q, k, scoring)).reshape(shape))
+}
+
+/// For each query, the fewest keys that hold `mass` of its softmax, as `[batch, heads, queries]`.
+/// `mass` is above 0 and at most 0.999.
+pub fn critical_keys(q: &Tensor<4>, k: &Tensor<4>, mass: f32) -> Result<Tensor<3>, Error> {
+    if !(mass > 0.0 && mass <= 0.999) {
+        return Err(Error::Setting(format!(
+            "the critical mass is above 0 and at most 0.999, not {mass}"
+        )));
+    }
+    let [batch, heads, queries, _] = q.dims();
+    let (q, k, scoring) = prepare(&Summary::means(q, 1)?, &Summary::means(k, 1)?, 1, Unit::Key)?;
+    let counts = <Dispatch as Kernels>::critical(q, k, mass, scoring);
+    Ok(Tensor::<1>::from_dispatch(counts).reshape([batch, heads, queries]))
+}
+
+fn prepare(
+    queries: &Summary,
+    keys: &Summary,
+    proxies: usize,
+    unit: Unit,
+) -> Result<(DispatchTensor, DispatchTensor, Scoring), Error> {
+    let ([batch, heads, query_rows, rank], key_rows) = (queries.rows.dims(), keys.rows.dims()[2]);
+    if keys.rows.dims() != [batch, heads, key_rows, rank] {
+        return Err(Error::Shape(format!(
+            "queries {:?} and keys {:?} may differ only in their number of rows",
+            queries.rows.dims(),
+            keys.rows.dims()
+        )));
+    }
+    if !(1..=MAX_PROXIES).contains(&proxies) {
+        return Err(Error::Setting(format!(
+            "a score averages 1 to {MAX_PROXIES} query rows, not {proxies}"
+        )));
+    }
+    if !unit.keys().is_multiple_of(keys.run) {
+        return Err(Error::Setting(format!(
+            "runs of {} keys do not divide a unit of {}",
+            keys.run,
+            unit.keys()
+        )));
+    }
+    Error::at_most("the number of columns", rank, HEAD_DIM_LIMIT)?;
+    let scoring = Scoring {
+        heads: batch * heads,
+        query_rows,
+        proxies,
+        key_rows,
+        rows_per_unit: unit.keys() / keys.run,
+        last_weight: (keys.tokens - (key_rows - 1) * keys.run) as f32 / keys.run as f32,
+        rank: rank.next_multiple_of(4),
+        scale: (rank as f32).sqrt().recip(),
+    };
+    let elements =
+        scoring.heads * query_rows.max(scoring.units() * scoring.rows_per_unit) * scoring.rank;
+    Error::at_most("the number of elements in a tensor", elements, INDEX_LIMIT)?;
+    let [q, k] = [queries, keys].map(|summary| widen(summary.rows(), scoring.rank).into_dispatch());
+    Ok((q, k, scoring))
+}

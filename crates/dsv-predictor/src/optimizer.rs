@@ -1,0 +1,65 @@
+//! The predictors' own AdamW.
+
+use burn::tensor::Tensor;
+use dsv_kernels::Error;
+
+use crate::Predictor;
+
+const BETAS: [f64; 2] = [0.9, 0.99];
+const EPSILON: f64 = 1e-12;
+const WEIGHT_DECAY: f64 = 1e-3;
+
+/// AdamW for one predictor. Burn's own keeps its state in a record keyed on random parameter ids;
+/// this one's is two tensors and a count, which a checkpoint can name.
+#[derive(Clone, Debug)]
+pub struct Optimizer {
+    moments: [Tensor<4>; 2],
+    steps: u64,
+}
+
+impl Optimizer {
+    /// One that has taken no step.
+    pub fn new(predictor: &Predictor) -> Self {
+        Self {
+            moments: [(); 2].map(|()| predictor.weights().zeros_like()),
+            steps: 0,
+        }
+    }
+
+    /// One that goes on from a saved [`state`](Self::state).
+    pub fn resume(
+        predictor: &Predictor,
+        moments: [Tensor<4>; 2],
+        steps: u64,
+    ) -> Result<Self, Error> {
+        let shape = predictor.weights().dims();
+        match moments.iter().find(|moment| moment.dims() != shape) {
+            Some(moment) => Err(Error::Shape(format!(
+                "a moment is {:?}, but the predictor {shape:?}",
+                moment.dims()
+            ))),
+            None => Ok(Self { moments, steps }),
+        }
+    }
+
+    /// The running means of the gradient and of its square, and the steps taken.
+    pub fn state(&self) -> ([Tensor<4>; 2], u64) {
+        (self.moments.clone(), self.steps)
+    }
+
+    /// Moves the predictor's weights against `gradient`, which has their shape.
+    pub fn step(&mut self, predictor: &mut Predictor, gradient: Tensor<4>, rate: f64) {
+        self.steps += 1;
+        let terms = [gradient.clone(), gradient.square()];
+        let [mean, square] = [0, 1].map(|i| {
+            self.moments[i] =
+                self.moments[i].clone() * BETAS[i] + terms[i].clone() * (1.0 - BETAS[i]);
+            self.moments[i].clone() / (1.0 - BETAS[i].powf(self.steps as f64))
+        });
+        let weights = predictor.weights() * (1.0 - rate * WEIGHT_DECAY)
+            - mean / (square.sqrt() + EPSILON) * rate;
+        predictor
+            .set_weights(weights)
+            .expect("the gradient has the weights' shape");
+    }
+}

@@ -1,0 +1,212 @@
+//! How sparse each head is, and how much of its attention the predictor finds at each density.
+
+use burn::tensor::Tensor;
+use dsv_kernels::{Density, Error, critical_keys};
+use serde::{Deserialize, Serialize};
+
+use crate::sample::rows_at;
+use crate::{Lesson, Sample};
+
+/// The densities at which recall is kept; between them it is interpolated.
+pub(crate) const GRID: [f32; 12] = [
+    0.0, 0.015625, 0.03125, 0.0625, 0.09375, 0.125, 0.1875, 0.25, 0.375, 0.5, 0.75, 1.0,
+];
+
+/// A query's critical keys are the fewest that hold this share of its attention.
+const CRITICAL_MASS: f32 = 0.9;
+
+/// Sampled queries whose critical keys are counted. Each costs a pass over all keys.
+const CRITICAL_QUERIES: usize = 16;
+
+/// The weight of the past in the moving average.
+const SMOOTHING: f32 = 0.9;
+
+/// One layer's measurements on one batch, still on the device.
+#[derive(Clone, Debug)]
+pub struct Observation {
+    /// `[batch, heads, groups, units]`
+    mass: Tensor<4>,
+    predicted: Tensor<4>,
+    /// `[batch, heads, queries]`
+    critical: Tensor<3>,
+    keys: usize,
+    unit: usize,
+}
+
+impl Observation {
+    /// Sets a lesson's prediction beside its sample's truth, and counts critical keys.
+    pub fn new(sample: &Sample, lesson: &Lesson, k: &Tensor<4>) -> Result<Self, Error> {
+        let count = sample.queries.dims()[2];
+        let queries = rows_at(
+            sample.queries.clone(),
+            (0..count).step_by(count.div_ceil(CRITICAL_QUERIES)),
+        );
+        Ok(Self {
+            mass: sample.mass.clone(),
+            predicted: lesson.predicted.clone(),
+            critical: critical_keys(&queries, k, CRITICAL_MASS)?,
+            keys: k.dims()[2],
+            unit: sample.pattern.unit().keys(),
+        })
+    }
+
+    /// Reads the measurements back, and averages them for each head.
+    pub fn read(&self) -> Vec<HeadProfile> {
+        let ([batch, heads, groups, units], queries) = (self.mass.dims(), self.critical.dims()[2]);
+        let [mass, predicted] =
+            [&self.mass, &self.predicted].map(|x| x.to_data().iter().collect::<Vec<f32>>());
+        let mut profiles = vec![
+            HeadProfile {
+                sparsity: 1.0,
+                recall: [0.0; GRID.len()],
+                best: [0.0; GRID.len()]
+            };
+            heads
+        ];
+        for (line, (mass, predicted)) in mass.chunks(units).zip(predicted.chunks(units)).enumerate()
+        {
+            let head = &mut profiles[line / groups % heads];
+            for (total, ranking) in [(&mut head.recall, predicted), (&mut head.best, mass)] {
+                let curve = self.recall_curve(mass, ranking);
+                total
+                    .iter_mut()
+                    .zip(curve)
+                    .for_each(|(total, recall)| *total += recall / (batch * groups) as f32);
+            }
+        }
+        for (index, count) in self.critical.to_data().iter::<f32>().enumerate() {
+            profiles[index / queries % heads].sparsity -=
+                count / (self.keys * batch * queries) as f32;
+        }
+        profiles
+    }
+
+    /// The mass held at each density of the grid, when units are taken in the order of `ranking`.
+    /// Part of a unit holds that part of its mass.
+    fn recall_curve(&self, mass: &[f32], ranking: &[f32]) -> [f32; GRID.len()] {
+        let mut order: Vec<usize> = (0..mass.len()).collect();
+        order.sort_by(|&a, &b| ranking[b].total_cmp(&ranking[a]));
+        let (mut order, mut taken, mut held) = (order.into_iter().peekable(), 0.0, 0.0);
+        GRID.map(|density| {
+            let wanted = f64::from(density) * self.keys as f64;
+            while let Some(&unit) = order.peek() {
+                let (size, mass) = (
+                    self.unit.min(self.keys - unit * self.unit) as f64,
+                    f64::from(mass[unit]),
+                );
+                if taken + size > wanted {
+                    return (held + mass * (wanted - taken) / size) as f32;
+                }
+                (taken, held) = (taken + size, held + mass);
+                order.next();
+            }
+            held as f32
+        })
+    }
+}
+
+/// What is known of one head.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeadProfile {
+    sparsity: f32,
+    pub(crate) recall: [f32; GRID.len()],
+    best: [f32; GRID.len()],
+}
+
+impl HeadProfile {
+    /// The mean share of keys outside the fewest that hold 90% of a query's attention.
+    pub fn sparsity(&self) -> f32 {
+        self.sparsity
+    }
+
+    /// The share of attention that the predictor's selection holds at `density`.
+    pub fn recall(&self, density: Density) -> f32 {
+        interpolate(&GRID, &self.recall, density.get())
+    }
+
+    /// The same for the best possible selection of the same unit.
+    pub fn best_recall(&self, density: Density) -> f32 {
+        interpolate(&GRID, &self.best, density.get())
+    }
+
+    /// The density at which the predictor's selection holds `mass` of the attention. At 0.9 this is
+    /// the DSV paper's budget.
+    pub fn density_for(&self, mass: f32) -> Density {
+        Density::saturating(interpolate(&self.recall, &GRID, mass))
+    }
+
+    fn values(&mut self) -> impl Iterator<Item = &mut f32> {
+        self.recall
+            .iter_mut()
+            .chain(&mut self.best)
+            .chain([&mut self.sparsity])
+    }
+
+    #[cfg(test)]
+    pub(crate) fn from_curve(curve: impl Fn(f32) -> f32) -> Self {
+        Self {
+            sparsity: 0.0,
+            recall: GRID.map(&curve),
+            best: GRID.map(&curve),
+        }
+    }
+}
+
+/// The broken line through (`xs`, `ys`) at `x`; `xs` ascends.
+fn interpolate(xs: &[f32], ys: &[f32], x: f32) -> f32 {
+    match xs.iter().position(|&end| end >= x) {
+        Some(0) => ys[0],
+        Some(i) => ys[i - 1] + (ys[i] - ys[i - 1]) * (x - xs[i - 1]) / (xs[i] - xs[i - 1]),
+        None => ys[ys.len() - 1],
+    }
+}
+
+/// The moving average of every block's observations.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    blocks: Vec<Vec<HeadProfile>>,
+}
+
+impl Profile {
+    /// For `blocks` layers, none of them observed yet.
+    pub fn new(blocks: usize) -> Self {
+        Self {
+            blocks: vec![Vec::new(); blocks],
+        }
+    }
+
+    /// Averages in what [`Observation::read`] returned for `block`, unless any of it is not finite.
+    pub fn update(&mut self, block: usize, mut heads: Vec<HeadProfile>) {
+        if heads
+            .iter_mut()
+            .flat_map(HeadProfile::values)
+            .any(|value| !value.is_finite())
+        {
+            return;
+        }
+        let past = self.blocks[block].iter_mut().flat_map(HeadProfile::values);
+        for (new, old) in heads.iter_mut().flat_map(HeadProfile::values).zip(past) {
+            *new = SMOOTHING * *old + (1.0 - SMOOTHING) * *new;
+        }
+        self.blocks[block] = heads;
+    }
+
+    /// Each block's heads; none for a block that has not been observed.
+    pub fn blocks(&self) -> &[Vec<HeadProfile>] {
+        &self.blocks
+    }
+
+    /// (recall - density) / (best recall - density) over all observed heads: 0 for predictors no
+    /// better than chance, 1 for perfect ones or when there is nothing to choose.
+    pub fn skill(&self, density: Density) -> Option<f32> {
+        let gains = self.blocks.iter().flatten().map(|head| {
+            [head.recall(density), head.best_recall(density)].map(|recall| recall - density.get())
+        });
+        let [gained, possible] = gains.reduce(|a, b| [a[0] + b[0], a[1] + b[1]])?;
+        Some(if possible > 1e-4 {
+            gained / possible
+        } else {
+            1.0
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! The true attention of a few groups, as a target and as a yardstick.
+
+use burn::tensor::{DType, Int, Tensor, TensorData};
+use dsv_kernels::{Error, MAX_PROXIES, Pattern, Selection, attention_mass};
+use dsv_random::Key;
+
+/// A sample holds at most one query in this many, and one at least.
+const THINNING: usize = 16;
+
+const MAX_GROUPS: usize = 4;
+
+/// A few random groups, and the true mean attention of some of their queries on each unit of keys.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub(crate) pattern: Pattern,
+    pub(crate) groups: Vec<usize>,
+    /// `[batch, heads, groups * queries of each, head_dim]`
+    pub(crate) queries: Tensor<4>,
+    /// `[batch, heads, groups, units]`
+    pub(crate) mass: Tensor<4>,
+}
+
+impl Sample {
+    /// Up to 32 queries of each group: a noisy target, but an unbiased and cheap one.
+    pub fn for_learning(
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        pattern: Pattern,
+        key: Key,
+    ) -> Result<Self, Error> {
+        Self::draw(q, k, pattern, key, 32)
+    }
+
+    /// Whole groups where the sequence is long enough, since noise flatters the best possible recall.
+    pub fn for_profiling(
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        pattern: Pattern,
+        key: Key,
+    ) -> Result<Self, Error> {
+        Self::draw(q, k, pattern, key, pattern.group())
+    }
+
+    fn draw(
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        pattern: Pattern,
+        key: Key,
+        wanted: usize,
+    ) -> Result<Self, Error> {
+        let [batch, heads, tokens, _] = q.dims();
+        if tokens == 0 {
+            return Err(Error::Shape("there are no queries to sample".into()));
+        }
+        // The ragged last group is drawn only when it is the only one.
+        let (size, allowed) = (pattern.group().min(tokens), (tokens / THINNING).max(1));
+        let each = 1 << wanted.min(allowed).min(size).ilog2();
+        let mut groups = key.permutation(tokens / size);
+        groups.truncate((allowed / each).min(MAX_GROUPS));
+        // One query from each stretch of a group covers it evenly.
+        let stretch = size / each;
+        let rows = groups.iter().flat_map(|&group| {
+            (0..each).map(move |i| {
+                group * size + i * stretch + key.with(group as u64).below(i as u64, stretch)
+            })
+        });
+        let queries = rows_at(q.clone(), rows).cast(DType::F32);
+        let pool = each.min(MAX_PROXIES);
+        let mass = attention_mass(&queries, k, pool, pattern.unit())?;
+        let (count, units) = (groups.len(), mass.dims()[3]);
+        let mass = mass
+            .reshape([batch * heads, count, each / pool, units])
+            .mean_dim(2)
+            .reshape([batch, heads, count, units]);
+        Ok(Self {
+            pattern,
+            groups,
+            queries,
+            mass,
+        })
+    }
+
+    /// The mean share of the sampled attention that falls on the keys of `selection`, which must be
+    /// for the same tensors and pattern. The tail is not counted.
+    pub fn recall(&self, selection: &Selection) -> Result<f32, Error> {
+        let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists());
+        let mass: Vec<f32> = self.mass.to_data().iter().collect();
+        let (mut recalled, groups) = (0.0, lists.len() / (batch * heads));
+        for (line, mass) in mass.chunks(units).enumerate() {
+            let list = lists.get(line / count * groups + self.groups[line % count]);
+            let held =
+                list.and_then(|list| list.iter().map(|&unit| mass.get(unit)).sum::<Option<f32>>());
+            recalled += held.ok_or_else(|| {
+                Error::Shape("the selection is not for the sampled tensors".into())
+            })?;
+        }
+        Ok(recalled / (batch * heads * count) as f32)
+    }
+}
+
+/// Some tokens of `x`, outside autodiff.
+pub(crate) fn rows_at(x: Tensor<4>, rows: impl Iterator<Item = usize>) -> Tensor<4> {
+    let (x, rows): (_, Vec<i32>) = (x.inner(), rows.map(|row| row as i32).collect());
+    let len = rows.len();
+    let indices = Tensor::<1, Int>::from_data(TensorData::new(rows, [len]), &x.device());
+    x.select(2, indices)
+}
