@@ -1,1 +1,49 @@
-//! x
+//! Turns videos into latents and captions into embeddings. The built-in [`DctCodec`] and
+//! [`WordEmbedding`] have no parameters, so they need no download.
+//!
+//! ```
+//! use dsv_encoders::{DctCodec, VideoCodec};
+//!
+//! let size = [1, 4, 4];
+//! let rgb: Vec<u8> = (0..48).map(|value| value * 5).collect();
+//! let codec = DctCodec::new(2, 12)?;
+//! assert_eq!(codec.latent_shape(size)?, [12, 1, 2, 2]);
+//! assert_eq!(codec.decode(&codec.encode(&rgb, size)?, size)?, rgb);
+//! # Ok::<(), dsv_encoders::Error>(())
+//! ```
+
+mod dct;
+mod words;
+
+pub use dct::DctCodec;
+pub use words::WordEmbedding;
+
+/// Settings or input that an encoder cannot take.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The message names the value and what would fit.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// Maps 8-bit RGB `[frames, height, width, 3]` to a latent `[channels, frames, height, width]` and
+/// back. `size` is always the video's `[frames, height, width]`, in pixels.
+pub trait VideoCodec: Send + Sync {
+    /// Differs between any two codecs that give different latents.
+    fn id(&self) -> String;
+    /// The latent's shape, or why this size cannot be encoded.
+    fn latent_shape(&self, size: [usize; 3]) -> Result<[usize; 4], Error>;
+    /// Pixels to latent.
+    fn encode(&self, rgb: &[u8], size: [usize; 3]) -> Result<Vec<f32>, Error>;
+    /// Latent to pixels.
+    fn decode(&self, latent: &[f32], size: [usize; 3]) -> Result<Vec<u8>, Error>;
+}
+
+/// Maps a caption to a fixed number of vectors.
+pub trait TextEncoder: Send + Sync {
+    /// `[tokens, dim]` of every embedding.
+    fn shape(&self) -> [usize; 2];
+    /// The embedding, cut or padded with zeros to the shape.
+    fn encode(&self, caption: &str) -> Result<Vec<f32>, Error>;
+}
