@@ -1,0 +1,63 @@
+//! Wan's transformer block: self-attention, attention to the caption, and a feed-forward layer.
+
+use burn::module::{Module, Param};
+use burn::tensor::{Device, Tensor};
+use dsv_attention::dense_attention;
+
+use crate::attention::Projections;
+use crate::ops::{LayerNorm, Mlp, gelu, modulate, parameter};
+use crate::{Conditioning, DitConfig, Error, Rope, SelfAttention};
+
+/// One layer of the model.
+#[derive(Module, Debug)]
+pub struct Block {
+    attn1: Projections,
+    norm2: LayerNorm,
+    attn2: Projections,
+    ffn: Mlp,
+    scale_shift_table: Param<Tensor<3>>,
+    index: usize,
+}
+
+impl Block {
+    pub(crate) fn new(index: usize, config: &DitConfig, device: &Device) -> Self {
+        let width = config.width();
+        Self {
+            attn1: Projections::new(config, device),
+            norm2: LayerNorm::new(width, device),
+            attn2: Projections::new(config, device),
+            ffn: Mlp::new([width, config.ffn_dim, width], device),
+            scale_shift_table: parameter([1, 6, width], device),
+            index,
+        }
+    }
+
+    /// Maps `[batch, tokens, width]` to the same shape.
+    pub fn forward(
+        &self,
+        x: Tensor<3>,
+        conditioning: &Conditioning,
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, Error> {
+        let table = self.scale_shift_table.val() + conditioning.modulation.clone();
+        let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] =
+            std::array::from_fn(|row| table.clone().narrow(1, row, 1));
+
+        let normed = modulate(x.clone(), shift, scale);
+        let attend = |q, k, v| attention.attend(self.index, q, k, v);
+        let x = x + self
+            .attn1
+            .forward(normed.clone(), normed, |x| rope.apply(x), attend)?
+            * gate;
+
+        let normed = self.norm2.forward(x.clone());
+        let attend = |q, k, v| Ok(dense_attention(q, k, v)?);
+        let x = x + self
+            .attn2
+            .forward(normed, conditioning.text.clone(), |x| x, attend)?;
+
+        let normed = modulate(x.clone(), ffn_shift, ffn_scale);
+        Ok(x + self.ffn.forward(normed, gelu) * ffn_gate)
+    }
+}

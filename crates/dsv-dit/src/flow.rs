@@ -1,0 +1,53 @@
+//! Flow matching: the model learns the velocity of the straight path from a latent to noise.
+
+use burn::tensor::Tensor;
+use dsv_random::Key;
+use rayon::prelude::*;
+
+use crate::{Error, TokenOrder};
+
+/// Moves a time in `[0, 1]` towards noise when `shift` is over 1, which long sequences need.
+pub fn shifted_time(time: f32, shift: f32) -> f32 {
+    shift * time / (1.0 + (shift - 1.0) * time)
+}
+
+/// A logit-normal time, shifted.
+pub fn training_time(key: Key, shift: f32) -> f32 {
+    shifted_time(1.0 / (1.0 + (-key.normal(0)).exp()), shift)
+}
+
+/// Noise as tokens. Each value is drawn by its place in the latent, so the order does not change it.
+pub(crate) fn noise(order: &TokenOrder, key: Key) -> Vec<f32> {
+    let sources = order
+        .positions()
+        .par_iter()
+        .flat_map_iter(|&position| order.sources(position));
+    sources.map(|at| key.normal(at as u64)).collect()
+}
+
+/// One point on the path, as tokens.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FlowSample {
+    /// `(1 - time) * latent + time * noise`: the model's input.
+    pub noisy: Vec<f32>,
+    /// `noise - latent`: its target.
+    pub velocity: Vec<f32>,
+}
+
+impl FlowSample {
+    /// Mixes `latent` with the noise that `key` names.
+    pub fn new(latent: &[f32], order: &TokenOrder, time: f32, key: Key) -> Result<Self, Error> {
+        let pairs = order.to_tokens(latent)?.into_iter().zip(noise(order, key));
+        let (noisy, velocity) = pairs
+            .map(|(clean, noise)| (clean + time * (noise - clean), noise - clean))
+            .unzip();
+        Ok(Self { noisy, velocity })
+    }
+}
+
+/// The mean squared error of a predicted velocity.
+pub fn flow_loss(predicted: Tensor<3>, velocity: Tensor<3>) -> Tensor<1> {
+    let error = predicted - velocity;
+    (error.clone() * error).mean()
+}

@@ -1,0 +1,56 @@
+//! The weights that training starts from.
+
+use dsv_random::Key;
+use rayon::prelude::*;
+
+use crate::{DitConfig, rope};
+
+/// Radians a token above which a rotated pair tells neighbours apart.
+const FAST_RATE: f64 = 0.1;
+const LOCAL_BIAS: f32 = 1.5;
+const LOCAL_GAIN: f32 = 1.0;
+const LOCAL_GATE: f32 = 0.5;
+
+/// `name` is diffusers' and `shape` the model's own.
+pub(crate) fn initial_values(
+    name: &str,
+    shape: &[usize],
+    config: &DitConfig,
+    seed: u64,
+) -> Vec<f32> {
+    let zero = ["proj_out", "time_proj", "bias"]
+        .iter()
+        .any(|part| name.contains(part));
+    let (mean, deviation) = match *shape {
+        _ if zero => (0.0, 0.0),
+        [inputs, _] | [_, _, inputs] => (0.0, (inputs as f32).sqrt().recip()),
+        _ => (1.0, 0.0),
+    };
+    let (key, indices) = (
+        Key::new(seed, name),
+        (0..shape.iter().product()).into_par_iter(),
+    );
+    let mut values: Vec<f32> = indices
+        .map(|at: usize| mean + deviation * key.normal(at as u64))
+        .collect();
+    if config.local_init {
+        favour_neighbours(name, &mut values, config);
+    }
+    values
+}
+
+/// A vector that queries and keys share scores `cos(rate * distance)` once rotated, which is highest
+/// for neighbours. This adds one to the pairs that turn fast, and opens the blocks' gates.
+fn favour_neighbours(name: &str, values: &mut [f32], config: &DitConfig) {
+    let rates = rope::rates(config.head_dim);
+    for (at, value) in values.iter_mut().enumerate() {
+        let fast = rates[at % config.head_dim / 2].1 >= FAST_RATE;
+        let is_gate = at / config.width() % 3 == 2;
+        *value += match name.splitn(3, '.').nth(2) {
+            Some("attn1.to_q.bias" | "attn1.to_k.bias") if fast => LOCAL_BIAS,
+            Some("attn1.norm_q.weight" | "attn1.norm_k.weight") if fast => LOCAL_GAIN,
+            Some("scale_shift_table") if is_gate => LOCAL_GATE,
+            _ => 0.0,
+        };
+    }
+}

@@ -1,0 +1,90 @@
+//! The whole model: embedding, blocks and head.
+
+use burn::module::{Module, Param};
+use burn::nn::Linear;
+use burn::tensor::{Device, Tensor};
+
+use crate::ops::{linear, modulate, parameter};
+use crate::{Block, Conditioning, DitConfig, Embedding, Error, Rope, SelfAttention};
+
+/// The last part of the model.
+#[derive(Module, Debug)]
+pub struct Head {
+    proj_out: Linear,
+    scale_shift_table: Param<Tensor<3>>,
+}
+
+impl Head {
+    /// Maps `[batch, tokens, width]` to the velocity, `[batch, tokens, 4 * channels]`.
+    pub fn forward(&self, x: Tensor<3>, conditioning: &Conditioning) -> Tensor<3> {
+        let table = self.scale_shift_table.val() + conditioning.time.clone();
+        self.proj_out.forward(modulate(
+            x,
+            table.clone().narrow(1, 0, 1),
+            table.narrow(1, 1, 1),
+        ))
+    }
+}
+
+/// A video diffusion transformer. It works on tokens laid out by [`TokenOrder`](crate::TokenOrder).
+#[derive(Module, Debug)]
+pub struct Dit {
+    embedding: Embedding,
+    blocks: Vec<Block>,
+    head: Head,
+}
+
+impl Dit {
+    /// A model whose parameters have shapes but take no memory yet.
+    pub(crate) fn skeleton(config: &DitConfig, device: &Device) -> Result<Self, Error> {
+        config.validate()?;
+        let head = Head {
+            proj_out: linear(config.width(), config.token_dim(), device),
+            scale_shift_table: parameter([1, 2, config.width()], device),
+        };
+        let blocks = (0..config.layers)
+            .map(|index| Block::new(index, config, device))
+            .collect();
+        Ok(Self {
+            embedding: Embedding::new(config, device),
+            blocks,
+            head,
+        })
+    }
+
+    /// The number of parameters that `config` gives, without allocating them.
+    pub fn parameter_count(config: &DitConfig) -> Result<usize, Error> {
+        Ok(Self::skeleton(config, &Device::flex())?.num_params())
+    }
+
+    /// What runs before the blocks.
+    pub fn embedding(&self) -> &Embedding {
+        &self.embedding
+    }
+
+    /// The blocks, in order.
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// What runs after the blocks.
+    pub fn head(&self) -> &Head {
+        &self.head
+    }
+
+    /// The velocity of `tokens`, in their shape. The arguments are [`Embedding::forward`]'s.
+    pub fn forward(
+        &self,
+        tokens: Tensor<3>,
+        times: &[f32],
+        text: Tensor<3>,
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, Error> {
+        let (mut x, conditioning) = self.embedding.forward(tokens, times, text);
+        for block in &self.blocks {
+            x = block.forward(x, &conditioning, rope, attention)?;
+        }
+        Ok(self.head.forward(x, &conditioning))
+    }
+}
