@@ -1,2 +1,28 @@
-//! x
-fn main(){}
+//! The `dsv` command. Results go to standard output, and progress to standard error.
+
+mod args;
+mod commands;
+mod console;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // Without a desktop session, Mesa's device-selection layer prints Wayland errors.
+        // SAFETY: no other thread exists yet to read the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+    let Err(error) = commands::run(args::Cli::parse().command) else {
+        return ExitCode::SUCCESS;
+    };
+    // A reader such as `head` that has seen enough is no fault to report.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
+    {
+        eprintln!("error: {error}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,139 @@
+//! The settings that a user leaves out. Several follow from the preset and the size.
+
+use dsv_attention::AttentionConfig;
+use dsv_data::Size;
+use dsv_dit::{DitConfig, PATCH, Preset};
+
+use super::{Codec, Config, Data, Model, Sample, Settings, Text, Train, VERSION};
+use crate::Error;
+
+/// The usual spatial compression of video autoencoders.
+const FACTOR: usize = 8;
+/// `tiny` compresses less while its sequence stays this short.
+const TINY_TOKENS: usize = 2048;
+const MAX_CHANNELS: usize = 48;
+/// A run as short as `tiny`'s reaches stage 2 by this step, however well its predictors do.
+const TINY_DENSE_STEPS: u64 = 200;
+
+pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
+    let preset: Preset = given.get("model.preset")?.unwrap_or_default();
+    let tiny = preset == Preset::Tiny;
+    let size = match given.get("data.size")? {
+        Some(size) => size,
+        None if tiny => Size::new(16, 64, 64)?,
+        None => Size::new(16, 256, 512)?,
+    };
+    let (text, steps, learning_rate, warmup_steps) = match preset {
+        Preset::Tiny => (
+            Text {
+                tokens: 16,
+                dim: 32,
+            },
+            600,
+            5e-3,
+            20,
+        ),
+        Preset::Small => (
+            Text {
+                tokens: 64,
+                dim: 256,
+            },
+            3000,
+            3e-4,
+            100,
+        ),
+        _ => (
+            Text {
+                tokens: 512,
+                dim: 4096,
+            },
+            10_000,
+            1e-4,
+            500,
+        ),
+    };
+    let factor =
+        given
+            .get("codec.factor")?
+            .unwrap_or(if tiny { tiny_factor(size) } else { FACTOR });
+    let DitConfig {
+        layers,
+        heads,
+        head_dim,
+        ffn_dim,
+        local_init,
+        ..
+    } = DitConfig::new(preset, 0, 0);
+    let width = given
+        .get("model.heads")?
+        .unwrap_or(heads)
+        .saturating_mul(given.get("model.head_dim")?.unwrap_or(head_dim));
+    // The model carries each token's noise to its output, so a token may fill only a quarter of it.
+    let fitting = (width / 4 / (PATCH * PATCH) / 3).max(1) * 3;
+    let channels = factor
+        .saturating_pow(2)
+        .saturating_mul(3)
+        .min(MAX_CHANNELS)
+        .min(fitting);
+
+    let mut attention = AttentionConfig::default();
+    if tiny {
+        let least = given.get("attention.min_dense_steps")?.unwrap_or(0);
+        attention.max_dense_steps = Some(TINY_DENSE_STEPS.max(least));
+    }
+    Ok(Config {
+        version: VERSION,
+        seed: 0,
+        device: Default::default(),
+        out: None,
+        data: Data {
+            path: None,
+            videos: None,
+            cache: ".dsv-cache".into(),
+            size,
+            fps: 12,
+            held_out: 0.1,
+        },
+        codec: Codec { factor, channels },
+        text,
+        model: Model {
+            preset,
+            layers,
+            heads,
+            head_dim,
+            ffn_dim,
+            local_init,
+        },
+        train: Train {
+            steps,
+            batch: 1,
+            learning_rate,
+            warmup_steps,
+            // Never below the preset's length, so that a short run is the start of a longer one.
+            decay_steps: given.get("train.steps")?.unwrap_or(0).max(steps),
+            weight_decay: 0.01,
+            clip_norm: 1.0,
+            caption_dropout: 0.1,
+            shift: if tiny { 6.0 } else { 3.0 },
+            recompute: None,
+            save_every: 500,
+            eval_every: 100,
+            eval_samples: 8,
+        },
+        sample: Sample {
+            prompt: None,
+            seed: 0,
+            steps: 20,
+            guidance: 3.0,
+        },
+        attention,
+    })
+}
+
+fn tiny_factor(size: Size) -> usize {
+    let pixels: usize = size.dims().iter().product();
+    [2, 4]
+        .into_iter()
+        .find(|factor| pixels / (factor * PATCH).pow(2) <= TINY_TOKENS)
+        .unwrap_or(FACTOR)
+}

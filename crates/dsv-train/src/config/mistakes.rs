@@ -1,0 +1,68 @@
+//! Words serde's complaints about a config for the person who wrote it.
+
+use toml::{Table, Value};
+
+use crate::Error;
+
+pub(super) fn bad_value(key: &str, message: &str) -> Error {
+    let message = message.trim().replace("unknown variant", "unknown value");
+    let kinds = [
+        ("u64", "a whole number"),
+        ("u32", "a whole number"),
+        ("usize", "a whole number"),
+        ("f32", "a number"),
+    ];
+    let plain = |text: String, (kind, words)| {
+        text.replace(&format!("expected {kind}"), &format!("expected {words}"))
+    };
+    Error::Config(format!("{key}: {}", kinds.into_iter().fold(message, plain)))
+}
+
+/// `known` holds the keys that have defaults, so that one in the wrong table can be placed.
+pub(super) fn explain(error: &toml::de::Error, known: &Table) -> Error {
+    // The error shows where it arose only in its text, which ends "in `train.steps`".
+    let text = error.to_string();
+    let place = text
+        .rsplit_once("\nin `")
+        .map_or("", |(_, place)| place.trim_end().trim_end_matches('`'));
+    let Some(names) = error.message().strip_prefix("unknown field ") else {
+        return bad_value(place, error.message());
+    };
+    // "`stepz`, expected one of `steps`, `batch`"
+    let mut names = names.split('`').skip(1).step_by(2);
+    let unknown = names.next().unwrap_or_default();
+    let mut candidates: Vec<String> = names.map(|name| join(place, name)).collect();
+    collect_keys("", known, &mut candidates);
+    let likeness = |key: &String| {
+        strsim::jaro_winkler(
+            &unknown.to_lowercase(),
+            key.rsplit('.').next().unwrap_or_default(),
+        )
+    };
+    let nearest = candidates
+        .iter()
+        .min_by(|a, b| likeness(b).total_cmp(&likeness(a)));
+    let nearest = nearest.map_or("", String::as_str);
+    Error::Config(format!(
+        "unknown config key `{}`; did you mean `{nearest}`?",
+        join(place, unknown)
+    ))
+}
+
+fn join(table: &str, name: &str) -> String {
+    if table.is_empty() {
+        name.to_owned()
+    } else {
+        format!("{table}.{name}")
+    }
+}
+
+fn collect_keys(place: &str, table: &Table, keys: &mut Vec<String>) {
+    // `steps` is likelier meant for training than for sampling, and the first of equals wins.
+    for (name, value) in table.iter().rev() {
+        match value {
+            Value::Table(inner) => collect_keys(&join(place, name), inner, keys),
+            _ => keys.push(join(place, name)),
+        }
+    }
+}

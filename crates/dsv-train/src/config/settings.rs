@@ -1,0 +1,156 @@
+//! The settings that a user gives, in layers: a saved run, then a file, then flags.
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use toml::{Table, Value};
+
+use super::defaults::defaults;
+use super::{Config, VERSION, mistakes};
+use crate::Error;
+
+/// Settings that the weights, or the order of the data, depend on. Each precedes those it decides.
+const FIXED: [&str; 10] = [
+    "model.preset",
+    "model",
+    "data.size",
+    "data.fps",
+    "data.held_out",
+    "codec",
+    "text",
+    "seed",
+    "train.batch",
+    "attention.group",
+];
+
+/// Any of the keys of a config file. Those left out take their defaults when a job starts, which is
+/// also when keys and values are checked.
+#[derive(Clone, Debug, Default)]
+pub struct Settings(Table);
+
+impl Settings {
+    /// Reads a TOML file.
+    pub fn from_file(path: &Path) -> Result<Self, Error> {
+        if path.is_dir() {
+            return Err(Error::file(
+                path,
+                "a folder, not a config file; clips go after --data",
+            ));
+        }
+        let text = dsv_data::read_text(path)?;
+        let settings = text.parse().map(Self).map_err(|error: toml::de::Error| {
+            let start = error.span().map_or(0, |span| span.start);
+            let line = 1 + text
+                .bytes()
+                .take(start)
+                .filter(|&byte| byte == b'\n')
+                .count();
+            Error::file(
+                path,
+                format!("line {line} is not valid TOML: {}", error.message()),
+            )
+        })?;
+        match settings.get::<u32>("version")? {
+            Some(version) if version > VERSION => Err(Error::file(
+                path,
+                format!("written for config version {version}; use a newer dsv"),
+            )),
+            _ => Ok(settings),
+        }
+    }
+
+    /// Sets a dotted key such as `train.steps`.
+    pub fn set(&mut self, key: &str, value: impl Serialize) -> Result<(), Error> {
+        let mut value =
+            Value::try_from(value).map_err(|error| Error::Config(format!("{key}: {error}")))?;
+        if key == "model.preset" && self.value(key).is_some_and(|old| *old != value) {
+            // The sizes beside the old preset are not meant for the new one.
+            self.0.remove("model");
+        }
+        for name in key.rsplit('.') {
+            value = Table::from_iter([(name.to_owned(), value)]).into();
+        }
+        if let Value::Table(table) = value {
+            merge(&mut self.0, table);
+        }
+        Ok(())
+    }
+
+    /// Applies `KEY=VALUE`. A value that is not TOML is taken as text.
+    pub fn assign(&mut self, assignment: &str) -> Result<(), Error> {
+        let Some((key, value)) = assignment.split_once('=') else {
+            return Err(Error::Config(format!(
+                "{assignment:?} is not KEY=VALUE, such as train.batch=2"
+            )));
+        };
+        self.set(
+            key.trim(),
+            value.trim().parse().unwrap_or_else(|_| Value::from(value)),
+        )
+    }
+
+    fn value(&self, key: &str) -> Option<&Value> {
+        let mut names = key.split('.');
+        let top = self.0.get(names.next()?)?;
+        names.try_fold(top, |value, name| value.get(name))
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        let value = self.value(key).cloned().map(Value::try_into).transpose();
+        value.map_err(|error: toml::de::Error| mistakes::bad_value(key, error.message()))
+    }
+
+    pub(crate) fn resolve(&self) -> Result<Config, Error> {
+        let known = Self::of(&defaults(self)?)?.0;
+        let mut table = known.clone();
+        merge(&mut table, self.0.clone());
+        let config: Config = table
+            .try_into()
+            .map_err(|error| mistakes::explain(&error, &known))?;
+        config.validate()?;
+        Ok(config)
+    }
+
+    /// Resolves these settings on top of a run's own, refusing changes that its weights cannot follow.
+    pub(crate) fn resolve_over(&self, saved: &Self) -> Result<Config, Error> {
+        let mut merged = saved.clone();
+        merge(&mut merged.0, self.0.clone());
+        let config = merged.resolve()?;
+        let (old, new) = (Self::of(&saved.resolve()?)?, Self::of(&config)?);
+        let change = FIXED
+            .iter()
+            .find_map(|key| difference(key, old.value(key)?, new.value(key)?));
+        change.map_or(Ok(config), |change| {
+            Err(Error::Config(format!(
+                "{change}; leave it as it was, or start a new run"
+            )))
+        })
+    }
+
+    fn of(config: &Config) -> Result<Self, Error> {
+        // Through text, where an f32 keeps its short spelling.
+        let text = toml::to_string(config).map_err(|error| Error::Config(error.to_string()))?;
+        text.parse()
+            .map(Self)
+            .map_err(|error| Error::Config(error.to_string()))
+    }
+}
+
+fn merge(base: &mut Table, over: Table) {
+    for (key, value) in over {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Table(base)), Value::Table(over)) => merge(base, over),
+            (_, value) => drop(base.insert(key, value)),
+        }
+    }
+}
+
+fn difference(key: &str, old: &Value, new: &Value) -> Option<String> {
+    match old {
+        Value::Table(table) => table
+            .iter()
+            .find_map(|(name, old)| difference(&format!("{key}.{name}"), old, new.get(name)?)),
+        _ => (old != new).then(|| format!("the run was made with {key} = {old}, not {new}")),
+    }
+}

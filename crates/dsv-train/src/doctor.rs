@@ -1,0 +1,78 @@
+//! Lists the devices and checks the attention kernels on each.
+
+use dsv_kernels::check::{self, Depth};
+
+use crate::{DeviceChoice, Error};
+
+/// How much [`doctor`] checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Checks {
+    /// A few small cases.
+    Quick,
+    /// Every accuracy case, but only the quick ones on a software adapter.
+    Full,
+    /// Also, on CUDA, a tensor of more than 2^31 elements.
+    FullAndLarge,
+}
+
+/// Gives `print` each finding as it comes. Fails if a check does, or if the device asked for is absent.
+pub fn doctor(
+    choice: DeviceChoice,
+    checks: Checks,
+    print: &mut dyn FnMut(String),
+) -> Result<(), Error> {
+    let devices: Vec<_> = choice.all().collect();
+    if devices.is_empty() {
+        return Err(choice.absent());
+    }
+    print(match dsv_data::ffmpeg_version() {
+        Ok(version) => format!("FFmpeg: {version}"),
+        Err(_) => "FFmpeg: not found; only video files and MP4 output need it".to_owned(),
+    });
+    let (mut passed, mut failed) = (0, 0);
+    for found in devices {
+        if let Err(error) = found.probe() {
+            print(format!("FAILED {error}"));
+            failed += 1;
+            continue;
+        }
+        let paths: Vec<_> = check::paths(&found.device)
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        let path = dsv_attention::kernel_path(&found.device);
+        print(format!(
+            "device {found}, kernel path: {path}; checking {}",
+            paths.join(" and ")
+        ));
+        let depths: &[Depth] = match checks {
+            _ if checks == Checks::Quick || found.software => &[Depth::Quick],
+            Checks::FullAndLarge if found.kind == DeviceChoice::Cuda => {
+                &[Depth::Full, Depth::Large]
+            }
+            _ => &[Depth::Full],
+        };
+        for &depth in depths {
+            check::run(&found.device, depth, |outcome| {
+                let (count, verdict) = if outcome.passed {
+                    (&mut passed, "ok")
+                } else {
+                    (&mut failed, "FAILED")
+                };
+                *count += 1;
+                print(format!(
+                    "  {verdict:6} {}: {}: {}",
+                    outcome.path, outcome.name, outcome.detail
+                ));
+            });
+        }
+    }
+    print(format!("{passed} passed, {failed} failed"));
+    match failed {
+        0 => Ok(()),
+        _ => Err(Error::Device(format!(
+            "{failed} checks failed; do not train on the devices that they name"
+        ))),
+    }
+}

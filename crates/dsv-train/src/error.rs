@@ -1,0 +1,52 @@
+//! Why a job stopped.
+
+use std::path::{Path, PathBuf};
+
+/// Each message names the cause and, where there is one, the fix.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is unknown, out of range or at odds with another.
+    #[error("{0}")]
+    Config(String),
+    /// The device is absent, too small or not working.
+    #[error("{0}")]
+    Device(String),
+    /// A run's folder or one of its files cannot be used.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// The cause and the fix.
+        problem: String,
+    },
+    /// The loss or a gradient was not finite. The step was not applied.
+    #[error("step {0} gave a loss or gradient that is not finite; lower train.learning_rate")]
+    Diverged(u64),
+    /// Reading clips or writing a video failed.
+    #[error(transparent)]
+    Data(#[from] dsv_data::Error),
+    /// An encoder refused its settings or input.
+    #[error(transparent)]
+    Encoder(#[from] dsv_encoders::Error),
+    /// The model refused its settings, weights or input.
+    #[error(transparent)]
+    Model(#[from] dsv_dit::Error),
+    /// Attention refused its settings or input.
+    #[error(transparent)]
+    Attention(#[from] dsv_attention::Error),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
+        Self::File {
+            path: path.to_owned(),
+            problem: problem.to_string(),
+        }
+    }
+
+    /// For `map_err`: names the path that an I/O call failed on.
+    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |error| Self::file(path, error)
+    }
+}

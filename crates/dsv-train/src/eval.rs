@@ -1,0 +1,103 @@
+//! The loss on held-out clips at fixed noise, and how well each block's keys are chosen.
+
+use std::cell::RefCell;
+use std::path::Path;
+
+use burn::tensor::Tensor;
+use dsv_data::Example;
+use dsv_dit::{SelfAttention, flow_loss};
+use serde::Serialize;
+
+use crate::batch::{Batch, Draw};
+use crate::device::read;
+use crate::network::{Network, Watched};
+use crate::{Error, Report, Settings, data};
+
+/// What [`evaluate`] finds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The step of the checkpoint.
+    pub step: u64,
+    /// The flow-matching loss, with the attention that the next step would use.
+    pub held_out_loss: f32,
+    /// The mean of the blocks' recall.
+    pub recall: f32,
+    /// The mean of the blocks' density.
+    pub density: f32,
+    /// One for each block, in order.
+    pub blocks: Vec<BlockEvaluation>,
+}
+
+/// One block's attention. Both figures are 1 when it is dense.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct BlockEvaluation {
+    /// The share of the true attention mass that the selected keys hold.
+    pub recall: f32,
+    /// The share of keys selected.
+    pub density: f32,
+}
+
+/// `examples` must not be empty.
+pub(crate) fn held_out_loss(
+    network: &Network,
+    examples: &[Example],
+    attention: &dyn SelfAttention,
+) -> Result<f32, Error> {
+    let Network {
+        config,
+        encoders,
+        device,
+        model,
+        rope,
+        ..
+    } = network;
+    let mut total = Tensor::<1>::from_floats([0.0], device);
+    for index in 0..config.train.eval_samples {
+        let batch = Batch::new(&[Draw::held_out(examples, index, config)], encoders, device)?;
+        let predicted = model.forward(batch.noisy, &batch.times, batch.text, rope, attention)?;
+        total = total + flow_loss(predicted, batch.velocity);
+    }
+    Ok(read(total)?[0] / config.train.eval_samples as f32)
+}
+
+/// Evaluates a run's newest checkpoint, with `settings` on top of the run's own.
+pub fn evaluate(run: &Path, settings: &Settings, report: &mut Report) -> Result<Evaluation, Error> {
+    let (network, step) = Network::load(run, settings, report)?;
+    let config = &network.config;
+    let examples = data::dataset(config, &network.encoders, report)?.held_out;
+    if examples.is_empty() {
+        return Err(Error::file(
+            run,
+            "no clip is held out; that takes two clips and data.held_out above 0",
+        ));
+    }
+    let sums = RefCell::new(vec![BlockEvaluation::default(); config.model.layers]);
+    let measure = |block: usize, q: &Tensor<4>, k: &Tensor<4>| {
+        let (measured, sum) = (
+            network.attention.measure(block, q, k)?,
+            &mut sums.borrow_mut()[block],
+        );
+        sum.recall += measured.recall;
+        sum.density += measured.density;
+        Ok(())
+    };
+    let held_out_loss = held_out_loss(&network, &examples, &Watched(&network.attention, measure))?;
+
+    let samples = config.train.eval_samples as f32;
+    let average = |sum: &BlockEvaluation| BlockEvaluation {
+        recall: sum.recall / samples,
+        density: sum.density / samples,
+    };
+    let blocks: Vec<_> = sums.into_inner().iter().map(average).collect();
+    let mean =
+        |of: fn(&BlockEvaluation) -> f32| blocks.iter().map(of).sum::<f32>() / blocks.len() as f32;
+    Ok(Evaluation {
+        step,
+        held_out_loss,
+        recall: mean(|block| block.recall),
+        density: mean(|block| block.density),
+        blocks,
+    })
+}

@@ -1,0 +1,109 @@
+//! A model together with all that it needs to run on one device.
+
+use burn::tensor::{Device, Tensor};
+use dsv_attention::SparseAttention;
+use dsv_dit::{Dit, Rope, SelfAttention};
+
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::data::Encoders;
+use crate::device::Found;
+use crate::run::Run;
+use crate::{Error, Event, Report, Settings};
+
+pub(crate) struct Network {
+    pub config: Config,
+    pub encoders: Encoders,
+    pub device: Device,
+    pub model: Dit,
+    pub attention: SparseAttention,
+    pub rope: Rope,
+}
+
+impl Network {
+    /// Starts from `checkpoint`, or from random weights.
+    pub fn new(
+        config: Config,
+        encoders: Encoders,
+        found: &Found,
+        checkpoint: Option<&Checkpoint>,
+        report: &mut Report,
+    ) -> Result<Self, Error> {
+        let (dit, device) = (config.dit(), found.device.clone());
+        report(Event::Note(format!(
+            "device {found}, kernel path: {}",
+            dsv_attention::kernel_path(&device)
+        )));
+        report(Event::Note(format!(
+            "model of {} layers and {} heads of {}, {} parameters; size {}, {} tokens",
+            dit.layers,
+            dit.heads,
+            dit.head_dim,
+            Dit::parameter_count(&dit)?,
+            config.data.size,
+            encoders.order.positions().len()
+        )));
+        let mut attention =
+            config
+                .attention
+                .init(dit.layers, dit.heads, dit.head_dim, config.seed, &device)?;
+        attention.set_positions(encoders.order.positions());
+        let model = match checkpoint {
+            Some(checkpoint) => {
+                attention.restore(checkpoint.attention()?)?;
+                checkpoint.model(&dit, &device)?
+            }
+            None => Dit::random(&dit, config.seed, &device)?,
+        };
+        let rope = Rope::new(encoders.order.positions(), dit.head_dim, &device);
+        Ok(Self {
+            config,
+            encoders,
+            device,
+            model,
+            attention,
+            rope,
+        })
+    }
+
+    /// A run's newest weights and their step, with `settings` on top of the run's own.
+    pub fn load(
+        run: &std::path::Path,
+        settings: &Settings,
+        report: &mut Report,
+    ) -> Result<(Self, u64), Error> {
+        let run = Run::open(run)?;
+        let config = settings.resolve_over(&run.settings()?)?;
+        let Some(checkpoint) = run.newest_checkpoint()? else {
+            return Err(Error::file(
+                run.path(),
+                "no checkpoint yet; train on with --resume",
+            ));
+        };
+        let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
+        Ok((
+            Self::new(config, encoders, &found, Some(&checkpoint), report)?,
+            checkpoint.progress.step,
+        ))
+    }
+}
+
+/// Sparse attention that first shows each block's queries and keys to a watcher.
+pub(crate) struct Watched<'a, F>(pub &'a SparseAttention, pub F);
+
+impl<F> SelfAttention for Watched<'_, F>
+where
+    F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
+{
+    fn attend(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, dsv_dit::Error> {
+        let Self(attention, watch) = self;
+        watch(block, &q, &k)?;
+        Ok(attention.attend(block, q, k, v)?)
+    }
+}

@@ -1,0 +1,159 @@
+//! A run's folder: its settings, its metrics and its checkpoints.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::{Error, Settings};
+
+const SETTINGS: &str = "run.toml";
+const METRICS: &str = "metrics.jsonl";
+const CHECKPOINTS: &str = "checkpoints";
+const SAMPLE: &str = "sample.gif";
+const LOCK: &str = ".lock";
+/// Where runs go, numbered, when no folder is named.
+const DEFAULT_PARENT: &str = "runs";
+const KEPT_CHECKPOINTS: usize = 2;
+
+pub(crate) struct Run {
+    path: PathBuf,
+    /// Held while training. The system releases it however the process ends.
+    lock: Option<File>,
+}
+
+impl Run {
+    /// Refuses a folder in which a new run would replace anything.
+    pub fn check_vacant(path: &Path) -> Result<(), Error> {
+        let taken = [METRICS, CHECKPOINTS, SAMPLE]
+            .into_iter()
+            .find(|name| path.join(name).exists());
+        let problem = match taken {
+            _ if path.join(SETTINGS).exists() => {
+                "already holds a run; add --resume to go on with it, or".to_owned()
+            }
+            _ if path.is_file() => "a file, not a folder;".to_owned(),
+            Some(name) => format!("already holds {name};"),
+            None => return Ok(()),
+        };
+        Err(Error::file(path, format!("{problem} choose another --out")))
+    }
+
+    /// Claims `out`, or else the next free number under `runs/`.
+    pub fn create(out: Option<&Path>) -> Result<Self, Error> {
+        let parent = out.unwrap_or(DEFAULT_PARENT.as_ref());
+        fs::create_dir_all(parent).map_err(Error::io(parent))?;
+        let path = out.map_or_else(|| numbered_folder(parent), |out| Ok(out.to_owned()))?;
+        let mut run = Self { path, lock: None };
+        run.lock()?;
+        Self::check_vacant(&run.path)?;
+        Ok(run)
+    }
+
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        if !path.exists() {
+            return Err(dsv_data::Error::Missing(path.to_owned()).into());
+        }
+        if !path.join(SETTINGS).is_file() {
+            return Err(Error::file(
+                path,
+                format!("no {SETTINGS} here; name a folder that `dsv train` wrote"),
+            ));
+        }
+        Ok(Self {
+            path: path.to_owned(),
+            lock: None,
+        })
+    }
+
+    pub fn lock(&mut self) -> Result<(), Error> {
+        let path = self.path.join(LOCK);
+        let file = File::create(&path).map_err(Error::io(&path))?;
+        // Any other failure means a file system without locks, which should not stop a run.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(Error::file(
+                &self.path,
+                "another process is training this run; wait for it or stop it",
+            ));
+        }
+        self.lock = Some(file);
+        Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn metrics_path(&self) -> PathBuf {
+        self.path.join(METRICS)
+    }
+
+    pub fn sample_path(&self) -> PathBuf {
+        self.path.join(SAMPLE)
+    }
+
+    pub fn checkpoint_path(&self, step: u64) -> PathBuf {
+        self.path
+            .join(CHECKPOINTS)
+            .join(format!("step-{step:08}.safetensors"))
+    }
+
+    pub fn settings(&self) -> Result<Settings, Error> {
+        Settings::from_file(&self.path.join(SETTINGS))
+    }
+
+    pub fn save_settings(&self, config: &Config) -> Result<(), Error> {
+        let text = config.to_toml()?;
+        Ok(dsv_data::write_atomically(
+            &self.path.join(SETTINGS),
+            |partial| fs::write(partial, text),
+        )?)
+    }
+
+    /// Oldest first.
+    fn checkpoints(&self) -> Result<Vec<PathBuf>, Error> {
+        let folder = self.path.join(CHECKPOINTS);
+        let entries = match fs::read_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(Error::io(&folder))?,
+        };
+        let step = |name: &str| {
+            name.strip_prefix("step-")?
+                .strip_suffix(".safetensors")?
+                .parse::<u64>()
+                .ok()
+        };
+        let numbered = entries
+            .flatten()
+            .filter_map(|entry| Some((step(entry.file_name().to_str()?)?, entry.path())));
+        let mut found: Vec<_> = numbered.collect();
+        found.sort();
+        Ok(found.into_iter().map(|(_, path)| path).collect())
+    }
+
+    pub fn newest_checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
+        self.checkpoints()?
+            .last()
+            .map(|path| Checkpoint::open(path))
+            .transpose()
+    }
+
+    pub fn remove_old_checkpoints(&self) -> Result<(), Error> {
+        let checkpoints = self.checkpoints()?;
+        let mut old = checkpoints.iter().rev().skip(KEPT_CHECKPOINTS);
+        old.try_for_each(|path| fs::remove_file(path).map_err(Error::io(path)))
+    }
+}
+
+fn numbered_folder(parent: &Path) -> Result<PathBuf, Error> {
+    let mut number = 0;
+    loop {
+        number += 1;
+        let path = parent.join(format!("{number:03}"));
+        match fs::create_dir(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            made => return made.map_err(Error::io(&path)).map(|()| path),
+        }
+    }
+}

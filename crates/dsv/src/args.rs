@@ -1,0 +1,223 @@
+//! The command line, and the config key that each flag sets.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use dsv_train::Settings;
+
+const DEVICES: [&str; 4] = ["auto", "cpu", "cuda", "wgpu"];
+const MODES: [&str; 3] = ["dsv", "dense", "window"];
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train a model; with no arguments, a tiny one on built-in clips
+    Train {
+        #[command(flatten)]
+        training: Training,
+        /// Go on with the run in --out from its newest checkpoint
+        #[arg(long)]
+        resume: bool,
+    },
+    /// List the clips that training would use, and what is skipped and why
+    Check {
+        /// A WebVid CSV, its folder, or a folder of videos or frame folders with .txt captions
+        path: PathBuf,
+        #[command(flatten)]
+        clips: Clips,
+        #[command(flatten)]
+        overrides: Overrides,
+        /// Print JSON, with every skipped clip
+        #[arg(long)]
+        json: bool,
+    },
+    /// Decode and encode clips into the cache; train does this when needed
+    Prepare(Training),
+    /// Generate a video from a run
+    Sample {
+        #[command(flatten)]
+        trained: Trained,
+        /// What the video should show
+        #[arg(long, allow_hyphen_values = true)]
+        prompt: String,
+        /// The file to write: .gif, or .mp4 with FFmpeg
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Seed of the noise [default: 0]
+        #[arg(long, value_name = "N")]
+        seed: Option<u64>,
+        /// Euler steps [default: 20]
+        #[arg(long, value_name = "N")]
+        steps: Option<u64>,
+        /// How strongly to follow the prompt; 1 turns guidance off [default: 3]
+        #[arg(long, value_name = "G")]
+        guidance: Option<f32>,
+    },
+    /// Measure a run's held-out loss, and each block's recall and density
+    Eval {
+        #[command(flatten)]
+        trained: Trained,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the devices and check the attention kernels on each
+    Doctor {
+        /// Check only this kind of device; auto checks all
+        #[arg(long, value_parser = DEVICES, default_value = "auto")]
+        device: String,
+        /// Run only a few small cases
+        #[arg(long)]
+        quick: bool,
+        /// Leave out the case of more than 2^31 elements on CUDA
+        #[arg(long)]
+        no_large: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Overrides {
+    /// Set any config key, such as train.batch=2; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Clips {
+    /// The folder of a manifest's videos [default: videos/ beside it]
+    #[arg(long, value_name = "DIR")]
+    videos: Option<PathBuf>,
+    /// tiny, small, wan-1.3b, 0.8b, 2.7b or 30b [default: tiny]
+    #[arg(long, value_name = "PRESET")]
+    model: Option<String>,
+    /// In pixels [default: 16x64x64 for tiny, else 16x256x512]
+    #[arg(long, value_name = "FRAMESxHEIGHTxWIDTH")]
+    size: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Compute {
+    /// Where to run [default: auto]
+    #[arg(long, value_parser = DEVICES)]
+    device: Option<String>,
+    /// Learned sparse attention, dense attention, or a fixed 3D window [default: dsv, or the run's]
+    #[arg(long, value_parser = MODES)]
+    attention: Option<String>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+#[derive(Args)]
+pub struct Training {
+    /// A TOML file of settings; flags override it
+    config: Option<PathBuf>,
+    /// A WebVid CSV, its folder, or a folder of videos or frame folders with .txt captions
+    #[arg(long, value_name = "PATH")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    clips: Clips,
+    /// The run's folder [default: runs/001, runs/002, ...]
+    #[arg(long, value_name = "RUN")]
+    out: Option<PathBuf>,
+    /// The run's total number of steps
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Seed of the weights, the order of clips and the noise [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// End stage 1 at this step
+    #[arg(long, value_name = "N")]
+    dense_steps: Option<u64>,
+    /// Fix each head's share of keys, and force sparse attention throughout stage 2
+    #[arg(long, value_name = "D")]
+    density: Option<f64>,
+    /// Steps between checkpoints [default: 500]
+    #[arg(long, value_name = "N")]
+    save_every: Option<u64>,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+#[derive(Args)]
+pub struct Trained {
+    /// The folder that `dsv train` wrote
+    pub run: PathBuf,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+/// Sets `key` if its flag was given.
+pub fn set(settings: &mut Settings, key: &str, flag: &Option<impl serde::Serialize>) -> Result<()> {
+    Ok(flag
+        .as_ref()
+        .map_or(Ok(()), |value| settings.set(key, value))?)
+}
+
+impl Overrides {
+    fn apply(&self, mut settings: Settings) -> Result<Settings> {
+        self.set
+            .iter()
+            .try_for_each(|assignment| settings.assign(assignment))?;
+        Ok(settings)
+    }
+}
+
+impl Clips {
+    fn apply(&self, settings: &mut Settings) -> Result<()> {
+        set(settings, "data.videos", &self.videos)?;
+        set(settings, "model.preset", &self.model)?;
+        set(settings, "data.size", &self.size)
+    }
+
+    pub fn settings(&self, path: &Path, overrides: &Overrides) -> Result<Settings> {
+        let mut settings = Settings::default();
+        settings.set("data.path", path)?;
+        self.apply(&mut settings)?;
+        overrides.apply(settings)
+    }
+}
+
+impl Compute {
+    fn apply(&self, mut settings: Settings) -> Result<Settings> {
+        set(&mut settings, "device", &self.device)?;
+        set(&mut settings, "attention.mode", &self.attention)?;
+        self.overrides.apply(settings)
+    }
+}
+
+impl Training {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self
+            .config
+            .as_deref()
+            .map(Settings::from_file)
+            .transpose()?
+            .unwrap_or_default();
+        self.clips.apply(&mut settings)?;
+        set(&mut settings, "data.path", &self.data)?;
+        set(&mut settings, "out", &self.out)?;
+        set(&mut settings, "attention.density", &self.density)?;
+        for (key, flag) in [
+            ("seed", self.seed),
+            ("train.steps", self.steps),
+            ("train.save_every", self.save_every),
+            ("attention.dense_steps", self.dense_steps),
+        ] {
+            set(&mut settings, key, &flag)?;
+        }
+        self.compute.apply(settings)
+    }
+}
+
+impl Trained {
+    pub fn settings(&self) -> Result<Settings> {
+        self.compute.apply(Settings::default())
+    }
+}

@@ -1,0 +1,142 @@
+//! Runs each command and prints its result.
+
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+use dsv_train::{Checks, Evaluation, Event, Settings};
+use serde_json::json;
+
+use crate::args::{Command, set};
+use crate::console::Console;
+
+pub fn run(command: Command) -> Result<()> {
+    let mut console = Console::new();
+    let report = &mut |event| console.show(event);
+    match command {
+        Command::Train { training, resume } => {
+            let run = dsv_train::train(&training.settings()?, resume, report)?;
+            writeln!(stdout(), "{}", run.display())?;
+        }
+        Command::Check {
+            path,
+            clips,
+            overrides,
+            json,
+        } => check(&clips.settings(&path, &overrides)?, json, report)?,
+        Command::Prepare(training) => {
+            let dataset = dsv_train::prepare(&training.settings()?, report)?;
+            let (train, held_out) = (dataset.train.len(), dataset.held_out.len());
+            writeln!(
+                stdout(),
+                "cached {train} clips to train on and {held_out} held out"
+            )?;
+        }
+        Command::Sample {
+            trained,
+            prompt,
+            out,
+            seed,
+            steps,
+            guidance,
+        } => {
+            let mut settings = trained.settings()?;
+            set(&mut settings, "sample.seed", &seed)?;
+            set(&mut settings, "sample.steps", &steps)?;
+            set(&mut settings, "sample.guidance", &guidance)?;
+            dsv_train::sample(&trained.run, &prompt, &out, &settings, report)?;
+            writeln!(stdout(), "{}", out.display())?;
+        }
+        Command::Eval { trained, json } => {
+            let evaluation = dsv_train::evaluate(&trained.run, &trained.settings()?, report)?;
+            let text = if json {
+                serde_json::to_string(&evaluation)?
+            } else {
+                table(&evaluation)
+            };
+            writeln!(stdout(), "{text}")?;
+        }
+        Command::Doctor {
+            device,
+            quick,
+            no_large,
+        } => {
+            let checks = match (quick, no_large) {
+                (true, _) => Checks::Quick,
+                (false, true) => Checks::Full,
+                (false, false) => Checks::FullAndLarge,
+            };
+            let mut written = Ok(());
+            let print = &mut |line| written = writeln!(stdout(), "{line}");
+            dsv_train::doctor(serde_json::from_value(device.into())?, checks, print)?;
+            written?;
+        }
+    }
+    Ok(())
+}
+
+fn table(evaluation: &Evaluation) -> String {
+    let Evaluation {
+        step,
+        held_out_loss,
+        recall,
+        density,
+        blocks,
+        ..
+    } = evaluation;
+    let mut text =
+        format!("step {step}: held-out loss {held_out_loss:.4}\nblock  recall  density\n");
+    for (index, block) in blocks.iter().enumerate() {
+        text += &format!("{index:5}  {:6.3}  {:7.3}\n", block.recall, block.density);
+    }
+    text + &format!(" mean  {recall:6.3}  {density:7.3}")
+}
+
+/// Lists what was skipped even when nothing is left, which is when the reasons matter most.
+fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Result<()> {
+    let mut out = std::io::BufWriter::new(stdout());
+    let (mut skipped, mut written) = (0_u64, Ok(()));
+    // Skips are written as they come: a partial copy of WebVid has millions.
+    let found = dsv_train::check(settings, &mut |event| {
+        let Event::Data(dsv_data::Event::Skipped { id, reason }) = &event else {
+            return report(event);
+        };
+        if json {
+            let lead = if skipped == 0 { "{\"skipped\":[" } else { "," };
+            written = write!(
+                out,
+                "{lead}{}",
+                json!({"id": id, "reason": reason.to_string()})
+            );
+        } else if matches!(reason, dsv_data::ClipError::NoFile(_)) {
+            report(event);
+        } else {
+            written = writeln!(out, "skip {id}: {reason}");
+        }
+        skipped += 1;
+    });
+    written?;
+    let clips = found.as_deref().unwrap_or_default();
+    if found.is_err() && skipped == 0 {
+        return Ok(found.map(drop)?);
+    }
+    if json {
+        let path =
+            |clip: &dsv_data::Clip| clip.path().map(|path| path.to_string_lossy().into_owned());
+        let clips = clips
+            .iter()
+            .map(|clip| json!({"id": clip.id, "caption": clip.caption, "path": path(clip)}));
+        let lead = if skipped == 0 { "{\"skipped\":[" } else { "" };
+        writeln!(
+            out,
+            "{lead}],\"clips\":{}}}",
+            serde_json::Value::from_iter(clips)
+        )?;
+    } else {
+        for clip in clips {
+            writeln!(out, "use  {}: {:?}", clip.id, clip.caption)?;
+        }
+        writeln!(out, "{} clips usable, {skipped} skipped", clips.len())?;
+    }
+    out.flush()?;
+    Ok(found.map(drop)?)
+}

@@ -1,0 +1,157 @@
+//! Shows a job's events: a progress bar on a terminal, and plain lines in a log.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
+
+use dsv_data::ClipError;
+use dsv_train::{Event, Metrics};
+use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Skipped clips that are named; the rest are counted.
+const NAMED_SKIPS: u64 = 10;
+
+pub struct Console {
+    bar: Option<ProgressBar>,
+    last_line: Instant,
+    stage: Option<u8>,
+    /// Rows without a file are the everyday case, so they are counted apart from other skips.
+    missing: u64,
+    first_missing: String,
+    skipped: u64,
+}
+
+impl Console {
+    pub fn new() -> Self {
+        Self {
+            bar: None,
+            last_line: Instant::now(),
+            stage: None,
+            missing: 0,
+            first_missing: String::new(),
+            skipped: 0,
+        }
+    }
+
+    pub fn show(&mut self, event: Event) {
+        match event {
+            Event::Note(text) => self.line(&text),
+            Event::Data(dsv_data::Event::Skipped { id, reason }) => self.skip(&id, &reason),
+            Event::Data(dsv_data::Event::Progress { done, total }) => {
+                self.advance(
+                    "reading clips",
+                    done as u64,
+                    total as u64,
+                    String::new(),
+                    false,
+                );
+                if done == total {
+                    self.sum_up_skips();
+                }
+            }
+            Event::Step { metrics, total } => self.step(&metrics, total),
+            Event::Sampling { done, total } => {
+                self.advance("sampling", done as u64, total as u64, String::new(), false)
+            }
+            _ => {}
+        }
+    }
+
+    fn skip(&mut self, id: &str, reason: &ClipError) {
+        if let ClipError::NoFile(path) = reason {
+            self.missing += 1;
+            if self.missing == 1 {
+                self.first_missing = path.display().to_string();
+            }
+        } else {
+            self.skipped += 1;
+            if self.skipped <= NAMED_SKIPS {
+                self.line(&format!("skipped {id}: {reason}"));
+            }
+        }
+    }
+
+    fn sum_up_skips(&mut self) {
+        if self.missing > 0 {
+            self.line(&format!(
+                "skipped {} rows with no video file, such as {}",
+                self.missing, self.first_missing
+            ));
+        }
+        if self.skipped > NAMED_SKIPS {
+            self.line(&format!(
+                "skipped {} more clips; `dsv check` lists them",
+                self.skipped - NAMED_SKIPS
+            ));
+        }
+    }
+
+    fn step(&mut self, metrics: &Metrics, total: u64) {
+        let Metrics {
+            step,
+            stage,
+            loss,
+            density,
+            sparse_blocks,
+            ..
+        } = metrics;
+        let mut status = format!("stage {stage}, loss {loss:.4}");
+        if *sparse_blocks > 0 {
+            status += &format!(", density {density:.3}, sparse blocks {sparse_blocks}");
+        }
+        if let Some(held_out) = metrics.held_out_loss {
+            status += &format!(", held-out loss {held_out:.4}");
+        }
+        let new_stage = self.stage.replace(*stage) != Some(*stage);
+        self.advance(
+            "step",
+            *step,
+            total,
+            status,
+            new_stage || metrics.held_out_loss.is_some(),
+        );
+    }
+
+    /// Moves the bar, which the first call makes and the last removes. `keep` also leaves a line.
+    fn advance(&mut self, task: &str, done: u64, total: u64, status: String, keep: bool) {
+        let bar = self.bar.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template(
+                "{prefix} {pos}/{len} {bar:20} {eta} left  {wide_msg}",
+            );
+            let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+            // The first step, which compiles kernels, stays out of the estimate.
+            let bar = bar
+                .with_prefix(task.to_owned())
+                .with_position(done)
+                .with_finish(ProgressFinish::AndClear);
+            bar.reset_eta();
+            bar
+        });
+        bar.set_position(done);
+        let left = Some(bar.eta())
+            .filter(|left| left.as_secs() > 0)
+            .map(|left| format!("{} left", FormattedDuration(left)));
+        let parts = [
+            Some(format!("{task} {done}/{total}")),
+            Some(status.clone()).filter(|text| !text.is_empty()),
+            left,
+        ];
+        bar.set_message(status);
+        if keep || (!stderr().is_terminal() && self.last_line.elapsed() >= LOG_INTERVAL) {
+            self.line(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "));
+        }
+        if done == total {
+            self.bar = None;
+        }
+    }
+
+    fn line(&mut self, text: &str) {
+        self.last_line = Instant::now();
+        // A closed log is no reason to stop training.
+        let write = || drop(writeln!(stderr(), "{text}"));
+        match &self.bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+}

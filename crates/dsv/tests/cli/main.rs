@@ -1,0 +1,70 @@
+//! The `dsv` program, run as a user runs it.
+
+mod mistakes;
+mod resume;
+#[path = "../../../../tests/support.rs"]
+mod support;
+mod training;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A run of 256 tokens in groups of 32, which takes a second or so.
+const SHORT: &str = "\
+device = 'cpu'
+data.size = '4x32x32'
+train = { steps = 8, warmup_steps = 2, eval_samples = 2 }
+sample.steps = 2
+attention = { group = 32, profile_every = 2 }
+";
+
+/// A working folder that holds `short.toml`.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        fs::write(folder.path("short.toml"), SHORT).unwrap();
+        folder
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_dsv"));
+        command
+            .args(args.split_whitespace())
+            .current_dir(self.0.path());
+        command
+    }
+
+    /// Standard output and standard error of a command that must succeed.
+    fn dsv(&self, args: &str) -> (String, String) {
+        succeed(&mut self.command(args))
+    }
+
+    fn json(&self, args: &str) -> Value {
+        serde_json::from_str(&self.dsv(args).0).unwrap()
+    }
+
+    /// One field of each line of a run's metrics that has it.
+    fn column(&self, run: &str, field: &str) -> Vec<f64> {
+        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();
+        text.lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).unwrap()[field].as_f64())
+            .collect()
+    }
+}
+
+fn succeed(command: &mut Command) -> (String, String) {
+    let output = command.output().unwrap();
+    let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{command:?}\n{out}{log}");
+    (out, log)
+}
