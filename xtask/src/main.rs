@@ -1,2 +1,76 @@
-//! x
-fn main(){}
+//! Project commands: `cargo xtask pipeline | test | bench`. It only runs other programs, so it has
+//! no dependencies and builds in seconds.
+
+mod pipeline;
+mod tools;
+
+use std::env;
+use std::process::{Command, ExitCode};
+
+const USAGE: &str = "\
+usage: cargo xtask COMMAND [ARGS]
+
+  pipeline  prepare, train stage 1, train stage 2, evaluate and sample
+            takes --prompt TEXT and the arguments of `dsv train`
+  test      install FFmpeg and a software Vulkan driver if missing, then run every test
+            takes the arguments of `cargo test`
+  bench     run the benchmarks; `cargo xtask bench --help` lists its arguments";
+
+type Outcome = Result<(), String>;
+
+fn main() -> ExitCode {
+    let args: Result<Vec<String>, _> = env::args_os()
+        .skip(1)
+        .map(|arg| arg.into_string())
+        .collect();
+    let outcome = match args.as_deref().map(<[String]>::split_first) {
+        Ok(Some((command, rest))) if command == "pipeline" => pipeline::run(rest),
+        Ok(Some((command, rest))) if command == "test" => test(rest),
+        Ok(Some((command, rest))) if command == "bench" => {
+            run(cargo(&["run", "--release", "--package", "dsv-benches", "--"]).args(rest))
+        }
+        Ok(Some((flag, _))) if ["-h", "--help", "help"].contains(&flag.as_str()) => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        Ok(_) => Err(format!("name a command\n{USAGE}")),
+        Err(arg) => Err(format!("{arg:?} is not UTF-8")),
+    };
+    outcome.map_or_else(
+        |message| {
+            eprintln!("error: {message}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn test(args: &[String]) -> Outcome {
+    let mut command = cargo(&["test", "--release", "--workspace"]);
+    // With its tool present, a test that cannot use it must fail rather than skip.
+    for variable in tools::provide() {
+        command.env(variable, "1");
+    }
+    run(command.args(args))
+}
+
+fn cargo(args: &[&str]) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.args(args);
+    command
+}
+
+fn run(command: &mut Command) -> Outcome {
+    let words = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args());
+    let line = words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ");
+    match command.status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("`{line}` ended with {status}")),
+        Err(error) => Err(format!("`{line}` could not start: {error}")),
+    }
+}

@@ -1,0 +1,94 @@
+//! The programs that the tests use, and their installation on Debian and its relatives.
+
+use std::process::{Command, Stdio};
+
+struct Tool {
+    packages: &'static [&'static str],
+    present: fn() -> bool,
+    /// Tells the tests that they may not skip.
+    variable: &'static str,
+}
+
+const TOOLS: [Tool; 2] = [
+    Tool {
+        packages: &["ffmpeg"],
+        present: || succeeds(&["ffmpeg", "-version"]),
+        variable: "DSV_REQUIRE_FFMPEG",
+    },
+    Tool {
+        packages: &["mesa-vulkan-drivers", "libvulkan1"],
+        present: has_software_vulkan,
+        variable: "DSV_REQUIRE_WGPU",
+    },
+];
+
+fn succeeds(words: &[&str]) -> bool {
+    let mut command = Command::new(words[0]);
+    command
+        .args(&words[1..])
+        .stdin(Stdio::null())
+        .output()
+        .is_ok_and(|output| output.status.success())
+}
+
+/// Whether Mesa's lavapipe and the loader that finds it are both installed.
+fn has_software_vulkan() -> bool {
+    let drivers = std::fs::read_dir("/usr/share/vulkan/icd.d")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let libraries = Command::new("/sbin/ldconfig").arg("-p").output();
+    drivers
+        .into_iter()
+        .any(|entry| entry.file_name().to_string_lossy().starts_with("lvp_icd"))
+        && libraries
+            .is_ok_and(|output| String::from_utf8_lossy(&output.stdout).contains("libvulkan.so.1"))
+}
+
+/// Installs as root, or through a `sudo` that asks for no password.
+fn install(packages: &[&str]) -> crate::Outcome {
+    let is_root = Command::new("id")
+        .arg("-u")
+        .output()
+        .is_ok_and(|output| output.stdout == b"0\n");
+    if !succeeds(&["apt-get", "--version"]) || !(is_root || succeeds(&["sudo", "-n", "true"])) {
+        return Err("that takes apt-get and root".to_owned());
+    }
+    let apt = |args: &[&str]| {
+        let sudo: &[&str] = if is_root { &[] } else { &["sudo", "-n"] };
+        let words = [
+            sudo,
+            &["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"],
+            args,
+        ]
+        .concat();
+        crate::run(Command::new(words[0]).args(&words[1..]))
+    };
+    eprintln!("installing {}", packages.join(" "));
+    // One unreachable source fails the update, though the others may hold the packages.
+    let _ = apt(&["update"]);
+    apt(&[&["install", "-y", "--no-install-recommends"], packages].concat())
+}
+
+/// Installs what is missing, or prints how to. Returns the variable of each tool that is present.
+pub fn provide() -> Vec<&'static str> {
+    let missing: Vec<_> = TOOLS
+        .iter()
+        .filter(|tool| !(tool.present)())
+        .flat_map(|tool| tool.packages)
+        .copied()
+        .collect();
+    if !missing.is_empty()
+        && let Err(cause) = install(&missing)
+    {
+        eprintln!(
+            "Some tests will be skipped: their tools could not be installed ({cause}). On Debian, run:"
+        );
+        eprintln!("    sudo apt-get install {}", missing.join(" "));
+    }
+    TOOLS
+        .iter()
+        .filter(|tool| (tool.present)())
+        .map(|tool| tool.variable)
+        .collect()
+}
