@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::{Outcome, cargo};
 
 const DENSE_STEPS: u64 = 200;
-const STEPS: u64 = 600;
+const STEPS: u64 = 1000;
 const PROMPT: &str = "a red circle moving right";
 
 /// Removes `--name VALUE` or `--name=VALUE` and returns the value.
@@ -102,7 +102,7 @@ mod tests {
     fn each_argument_reaches_the_commands_that_take_it() {
         let expected = [
             "prepare --data d --device=cpu",
-            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=600 --data d --device=cpu",
+            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=1000 --data d --device=cpu",
             "train --out=r --resume --steps=10 --device=cpu",
             "eval r --device=cpu",
             "sample r --prompt=-a=b --out=r/prompt.gif --device=cpu",

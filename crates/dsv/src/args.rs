@@ -56,7 +56,7 @@ pub enum Command {
         /// Euler steps [default: 20]
         #[arg(long, value_name = "N")]
         steps: Option<u64>,
-        /// How strongly to follow the prompt; 1 turns guidance off [default: 3]
+        /// How strongly to follow the prompt; 1 turns guidance off [default: 1.5 for tiny, else 3]
         #[arg(long, value_name = "G")]
         guidance: Option<f32>,
     },

@@ -3,6 +3,7 @@
 use dsv_attention::AttentionConfig;
 use dsv_data::Size;
 use dsv_dit::{DitConfig, PATCH, Preset};
+use dsv_kernels::{Density, Unit};
 
 use super::{Codec, Config, Data, Model, Sample, Settings, Text, Train, VERSION};
 use crate::Error;
@@ -12,8 +13,6 @@ const FACTOR: usize = 8;
 /// `tiny` compresses less while its sequence stays this short.
 const TINY_TOKENS: usize = 2048;
 const MAX_CHANNELS: usize = 48;
-/// A run as short as `tiny`'s reaches stage 2 by this step, however well its predictors do.
-const TINY_DENSE_STEPS: u64 = 200;
 
 pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
     let preset: Preset = given.get("model.preset")?.unwrap_or_default();
@@ -29,7 +28,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
                 tokens: 16,
                 dim: 32,
             },
-            600,
+            1000,
             5e-3,
             20,
         ),
@@ -76,11 +75,6 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
         .min(MAX_CHANNELS)
         .min(fitting);
 
-    let mut attention = AttentionConfig::default();
-    if tiny {
-        let least = given.get("attention.min_dense_steps")?.unwrap_or(0);
-        attention.max_dense_steps = Some(TINY_DENSE_STEPS.max(least));
-    }
     Ok(Config {
         version: VERSION,
         seed: 0,
@@ -124,10 +118,22 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             prompt: None,
             seed: 0,
             steps: 20,
-            guidance: 3.0,
+            guidance: if tiny { 1.5 } else { 3.0 },
         },
-        attention,
+        attention: if tiny { tiny_attention() } else { AttentionConfig::default() },
     })
+}
+
+/// Suits a sequence of about 1,024 tokens and a run of a minute.
+fn tiny_attention() -> AttentionConfig {
+    let mut attention = AttentionConfig::default();
+    // The usual tile and density would leave a group nothing but its own voxel.
+    (attention.group, attention.unit) = (64, Unit::Tile64);
+    attention.mean_density = Density::saturating(0.3);
+    attention.max_dense_steps = Some(200);
+    // Calls this short are timed unreliably, and a timing would make two runs of one seed differ.
+    attention.sparse_below = Some(Density::saturating(0.5));
+    attention
 }
 
 fn tiny_factor(size: Size) -> usize {
