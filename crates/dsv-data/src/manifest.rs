@@ -41,21 +41,32 @@ impl Row<'_> {
         .into_owned()
     }
 
-    /// Cells past the header's end mean that a delimiter was not quoted, and columns have shifted.
-    pub fn check_width(&self) -> Result<(), ClipError> {
+    /// Catches the two slips of quoting that would otherwise give a wrong caption.
+    pub fn check_quoting(&self) -> Result<(), ClipError> {
+        let (line, delimiter) = (self.line, self.header.delimiter);
         let (cells, columns) = (self.record.len(), self.header.names.len());
-        if self
+        let is_row = |text: &[u8]| {
+            let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+            let cells = text.split(|&byte| byte == delimiter).count();
+            digits > 0 && text.get(digits) == Some(&delimiter) && cells >= columns
+        };
+        let holds_row = |cell: &[u8]| cell.split(|&byte| byte == b'\n').skip(1).any(is_row);
+        let problem = if self.record.iter().any(holds_row) {
+            format!("line {line} has an unclosed quote that takes in the rows after it")
+        } else if self
             .record
             .iter()
             .skip(columns)
-            .all(|cell| cell.trim_ascii().is_empty())
+            .any(|cell| !cell.trim_ascii().is_empty())
         {
+            let delimiter = delimiter as char;
+            format!(
+                "line {line} has {cells} cells and the header {columns}; quote cells that hold {delimiter:?}"
+            )
+        } else {
             return Ok(());
-        }
-        Err(ClipError::BadRow(format!(
-            "line {} has {cells} cells and the header {columns}; quote cells that hold {:?}",
-            self.line, self.header.delimiter as char
-        )))
+        };
+        Err(ClipError::BadRow(problem))
     }
 }
 
@@ -76,17 +87,16 @@ fn reader<R: Read>(input: R, delimiter: u8) -> csv::Reader<R> {
 }
 
 fn find_header(input: &mut impl BufRead, required: &[&str]) -> io::Result<Option<Header>> {
+    let mut previous = 0;
     for line in 1..=HEADER_LINES {
         let mut bytes = Vec::new();
         // Byte by byte, because a line may end in a lone CR.
         for byte in input.by_ref().take(MAX_TEXT).bytes() {
-            match byte? {
-                b'\r' | b'\n' => break,
-                byte => bytes.push(byte),
+            match (std::mem::replace(&mut previous, byte?), previous) {
+                (b'\r', b'\n') => {}
+                (_, b'\r' | b'\n') => break,
+                (_, byte) => bytes.push(byte),
             }
-        }
-        if input.fill_buf()?.first() == Some(&b'\n') && !bytes.is_empty() {
-            input.consume(1);
         }
         for delimiter in *b",;\t|" {
             let mut record = ByteRecord::new();

@@ -42,7 +42,7 @@ fn clip(
     page: &str,
     videos: &Path,
 ) -> Result<Clip, ClipError> {
-    row.check_width()?;
+    row.check_quoting()?;
     let leaves_folder = |name: &str| name == ".." || name.contains(['/', '\\']);
     if id.is_empty() || leaves_folder(id) || leaves_folder(page) {
         let line = row.line;

@@ -92,6 +92,10 @@ fn a_manifest_that_cannot_be_used_names_the_cause() {
     for (text, cause) in [
         ("id,text\n1,a\n", "`videoid` and `name`"),
         ("videoid,name\n1,a\n2,b\n", "all 2 were skipped"),
+        (
+            "videoid,name\r\n1,a\r\n2,\"b\r\n3,c\r\n",
+            "line 3 has an unclosed quote",
+        ),
         (&unclosed, "line 2 is over 1 MiB"),
     ] {
         fs::write(&path, text).unwrap();
