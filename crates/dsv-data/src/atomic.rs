@@ -5,6 +5,8 @@ use std::path::Path;
 
 use crate::Error;
 
+const PARTIAL: &str = ".partial-";
+
 /// Has `write` create the file at a temporary path, then flushes it and moves it to `path`.
 /// Missing parent folders are made. If `write` fails, `path` is untouched.
 pub fn write_atomically(
@@ -17,7 +19,7 @@ pub fn write_atomically(
         fs::create_dir_all(parent)?;
         // A folder rather than a file, so that the result gets the user's usual permissions.
         let scratch = tempfile::Builder::new()
-            .prefix(".partial-")
+            .prefix(PARTIAL)
             .tempdir_in(parent)?;
         let partial = scratch.path().join("file");
         write(&partial)?;
@@ -25,4 +27,14 @@ pub fn write_atomically(
         fs::rename(&partial, &path)
     };
     attempt().map_err(|error| Error::file(path, format!("cannot be written: {error}")))
+}
+
+/// Removes what killed calls of [`write_atomically`] left in `folder`. None may be under way there.
+pub fn remove_partial_files(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PARTIAL) {
+            // What stays only takes space.
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
 }

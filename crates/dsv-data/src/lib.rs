@@ -27,7 +27,7 @@ mod text;
 mod video;
 mod webvid;
 
-pub use atomic::write_atomically;
+pub use atomic::{remove_partial_files, write_atomically};
 pub use cache::{Cache, Encoder};
 pub use clip::Clip;
 pub use dataset::{Dataset, Example};

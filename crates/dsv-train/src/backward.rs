@@ -49,7 +49,7 @@ struct Traced {
 /// What a block leaves for its backward pass.
 enum Kept {
     Graph(Box<Traced>),
-    Input(Tensor<3>),
+    Input(Box<Tensor<3>>),
 }
 
 pub(crate) struct Pass<'a> {
@@ -85,7 +85,7 @@ impl Pass<'_> {
         let (mut x, mut kept) = (embedded.clone().inner(), Vec::new());
         for block in self.model.blocks() {
             if self.recompute.is_some() {
-                kept.push(Kept::Input(x.clone()));
+                kept.push(Kept::Input(Box::new(x.clone())));
                 x = block.forward(x, &conditioning, self.rope, self.attention)?;
             } else {
                 let traced = trace(block, x, self.attention)?;
@@ -113,7 +113,7 @@ impl Pass<'_> {
                 output,
             } = match kept {
                 Kept::Graph(traced) => *traced,
-                Kept::Input(x) => trace(block, x, self.recompute.unwrap_or(self.attention))?,
+                Kept::Input(x) => trace(block, *x, self.recompute.unwrap_or(self.attention))?,
             };
             let mut found = (output * upstream).sum().backward();
             upstream = leaves.pass_back(&mut found, &mut totals);

@@ -78,6 +78,7 @@ impl Run {
             ));
         }
         self.lock = Some(file);
+        dsv_data::remove_partial_files(&self.path.join(CHECKPOINTS));
         Ok(())
     }
 

@@ -120,7 +120,11 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             steps: 20,
             guidance: if tiny { 1.5 } else { 3.0 },
         },
-        attention: if tiny { tiny_attention() } else { AttentionConfig::default() },
+        attention: if tiny {
+            tiny_attention()
+        } else {
+            AttentionConfig::default()
+        },
     })
 }
 

@@ -45,6 +45,9 @@ fn steps_after_the_last_whole_checkpoint_are_done_again() {
     let resume = "train --device cpu --out cut --resume";
     folder.refuses(resume, "step-00000008.safetensors: damaged");
     fs::remove_file(newest).unwrap();
+    let partial = folder.path("cut/checkpoints/.partial-1");
+    fs::create_dir(&partial).unwrap();
     folder.dsv(resume);
+    assert!(!partial.exists());
     assert_same(&folder, "whole", "cut");
 }
