@@ -46,7 +46,7 @@ pub(crate) struct Scoring {
     pub rows_per_unit: usize,
     /// The last key row's weight, below 1 when it stands for a short run.
     pub last_weight: f32,
-    /// Columns of a row, after padding to a multiple of 4.
+    /// Columns of a row, after padding.
     pub rank: usize,
     pub scale: f32,
 }

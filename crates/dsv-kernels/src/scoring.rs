@@ -11,6 +11,10 @@ use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
 /// The most query rows whose attention the scoring kernels average into one score.
 pub const MAX_PROXIES: usize = 8;
 
+/// The type of a scoring kernel's rows, and the multiple that their columns are padded to.
+const F32_ROWS: (DType, usize) = (DType::F32, 4);
+const TENSOR_CORE_ROWS: (DType, usize) = (DType::BF16, 16);
+
 /// A sequence in short: one row for each run of neighbouring tokens.
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -30,7 +34,7 @@ impl Summary {
             )));
         }
         Ok(Self {
-            rows: rows.inner().cast(DType::F32),
+            rows: rows.inner(),
             tokens,
             run,
         })
@@ -56,7 +60,7 @@ impl Summary {
 
     /// `[batch, heads, runs, columns]` in f32, outside autodiff.
     pub fn rows(&self) -> Tensor<4> {
-        self.rows.clone()
+        self.rows.clone().cast(DType::F32)
     }
 
     /// The same runs, described by other rows: a projection of these, say.
@@ -70,6 +74,7 @@ impl Summary {
 /// Each query row takes a softmax over the key rows, of their products over `√columns`. A unit's
 /// score is its mass, averaged over the group's query rows. The top-k is exact, and ties go to the
 /// lower index. A group has at most [`MAX_PROXIES`] query rows, and a unit whole key rows.
+/// bf16 rows of up to 16 columns are multiplied on tensor cores where the device has them.
 pub fn select(
     queries: &Summary,
     keys: &Summary,
@@ -92,7 +97,21 @@ pub fn select(
     }
     let sizes = [batch, heads, queries.tokens, keys.tokens];
     bitmap_words(pattern, sizes)?;
-    let (q, k, scoring) = prepare(queries, keys, pattern.group() / queries.run, pattern.unit())?;
+    let in_bf16 = [queries, keys].iter().all(|it| {
+        KernelPath::for_tensors(&it.rows.device(), it.rows.dtype()).dtype() == DType::BF16
+    });
+    let form = if in_bf16 && queries.rows.dims()[3] <= 16 {
+        TENSOR_CORE_ROWS
+    } else {
+        F32_ROWS
+    };
+    let (q, k, scoring) = prepare(
+        queries,
+        keys,
+        pattern.group() / queries.run,
+        pattern.unit(),
+        form,
+    )?;
     let counts: Vec<usize> = budgets
         .iter()
         .map(|&budget| pattern.units_within(budget, keys.tokens))
@@ -126,7 +145,13 @@ pub fn attention_mass(
     unit: Unit,
 ) -> Result<Tensor<4>, Error> {
     let [batch, heads, ..] = q.dims();
-    let (q, k, scoring) = prepare(&Summary::means(q, 1)?, &Summary::means(k, 1)?, pool, unit)?;
+    let (q, k, scoring) = prepare(
+        &Summary::means(q, 1)?,
+        &Summary::means(k, 1)?,
+        pool,
+        unit,
+        F32_ROWS,
+    )?;
     let shape = [batch, heads, scoring.lines(), scoring.units()];
     Error::at_most("the number of masses", shape.iter().product(), INDEX_LIMIT)?;
     Ok(Tensor::<1>::from_dispatch(<Dispatch as Kernels>::scores(q, k, scoring)).reshape(shape))
@@ -141,7 +166,13 @@ pub fn critical_keys(q: &Tensor<4>, k: &Tensor<4>, mass: f32) -> Result<Tensor<3
         )));
     }
     let [batch, heads, queries, _] = q.dims();
-    let (q, k, scoring) = prepare(&Summary::means(q, 1)?, &Summary::means(k, 1)?, 1, Unit::Key)?;
+    let (q, k, scoring) = prepare(
+        &Summary::means(q, 1)?,
+        &Summary::means(k, 1)?,
+        1,
+        Unit::Key,
+        F32_ROWS,
+    )?;
     let counts = <Dispatch as Kernels>::critical(q, k, mass, scoring);
     Ok(Tensor::<1>::from_dispatch(counts).reshape([batch, heads, queries]))
 }
@@ -151,6 +182,7 @@ fn prepare(
     keys: &Summary,
     proxies: usize,
     unit: Unit,
+    (dtype, multiple): (DType, usize),
 ) -> Result<(DispatchTensor, DispatchTensor, Scoring), Error> {
     let ([batch, heads, query_rows, rank], key_rows) = (queries.rows.dims(), keys.rows.dims()[2]);
     if keys.rows.dims() != [batch, heads, key_rows, rank] {
@@ -180,12 +212,13 @@ fn prepare(
         key_rows,
         rows_per_unit: unit.keys() / keys.run,
         last_weight: (keys.tokens - (key_rows - 1) * keys.run) as f32 / keys.run as f32,
-        rank: rank.next_multiple_of(4),
+        rank: rank.next_multiple_of(multiple),
         scale: (rank as f32).sqrt().recip(),
     };
     let elements =
         scoring.heads * query_rows.max(scoring.units() * scoring.rows_per_unit) * scoring.rank;
     Error::at_most("the number of elements in a tensor", elements, INDEX_LIMIT)?;
-    let [q, k] = [queries, keys].map(|summary| widen(summary.rows(), scoring.rank).into_dispatch());
+    let [q, k] = [queries, keys]
+        .map(|summary| widen(summary.rows.clone().cast(dtype), scoring.rank).into_dispatch());
     Ok((q, k, scoring))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 use dsv_kernels::{Density, Error, Pattern, backward, forward};
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +11,9 @@ use crate::Predictor;
 /// The two densities that are timed; the time of any other lies on the line through them.
 const TIMED: [f32; 2] = [0.125, 0.5];
 
-/// Timed runs of each case, after one that compiles the kernels. The fastest counts.
-const REPEATS: usize = 2;
+/// Timings of each case. The fastest counts, so the first may compile kernels.
+const ROUNDS: usize = 4;
+const ROUND_SECONDS: f64 = 0.02;
 
 /// The highest density at which a block's sparse attention is worth running.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,13 +48,12 @@ impl Calibration {
             return Ok(Self::pinned(Density::saturating(0.0)));
         }
         let time = |budget: Option<Density>| {
-            let mut fastest = (1.0, f64::INFINITY);
-            for _ in 0..=REPEATS {
-                let _ = q.device().sync();
-                let start = Instant::now();
+            let mut density = 1.0;
+            let seconds = seconds_a_call(&q.device(), || {
                 let selection = budget
                     .map(|budget| predictor.select(q, k, pattern, &vec![budget; heads]))
                     .transpose()?;
+                density = selection.as_ref().map_or(1.0, |it| it.density().get());
                 let attended = forward(q.clone(), k.clone(), k.clone(), selection.as_ref())?;
                 backward(
                     q.clone(),
@@ -62,15 +62,10 @@ impl Calibration {
                     selection.as_ref(),
                     attended,
                     q.clone(),
-                )?;
-                // A failure of the device surfaces at the caller's next read.
-                let _ = q.device().sync();
-                fastest = (
-                    selection.map_or(1.0, |it| it.density().get()),
-                    fastest.1.min(start.elapsed().as_secs_f64()),
-                );
-            }
-            Ok::<_, Error>(fastest)
+                )
+                .map(drop)
+            })?;
+            Ok::<_, Error>((density, seconds))
         };
         let [low, high] = TIMED.map(|density| time(Some(Density::saturating(density * fitting))));
         let faster = crossing([low?, high?], time(None)?.1);
@@ -86,6 +81,24 @@ impl Calibration {
     pub fn prefers_sparse(self, density: Density) -> bool {
         density < self.limit
     }
+}
+
+/// Short calls run back to back, as they do in training, so that the host prepares one while the
+/// device runs another.
+fn seconds_a_call(
+    device: &Device,
+    mut call: impl FnMut() -> Result<(), Error>,
+) -> Result<f64, Error> {
+    let (mut calls, mut fastest) = (1, f64::INFINITY);
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call())?;
+        // A failure of the device surfaces at the caller's next read.
+        let _ = device.sync();
+        fastest = fastest.min(start.elapsed().as_secs_f64() / f64::from(calls));
+        calls = (ROUND_SECONDS / fastest).clamp(1.0, 32.0) as u32;
+    }
+    Ok(fastest)
 }
 
 /// The density, from 0 to 1, up to which the line through two (density, cost) points stays under

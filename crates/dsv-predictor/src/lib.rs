@@ -34,6 +34,8 @@ mod optimizer;
 mod predictor;
 mod profile;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 pub use budget::share_density;
 pub use dispatch::Calibration;

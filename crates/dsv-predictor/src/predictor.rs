@@ -113,9 +113,15 @@ impl Predictor {
     ) -> Result<Selection, Error> {
         let (queries, keys) = self.summarise(q, k, pattern)?;
         let (low_queries, low_keys) = project(&self.weights(), queries.rows(), keys.rows());
+        // A model in bf16 is scored in bf16 too, which takes the selection to the tensor cores.
+        let dtype = if q.dtype() == DType::BF16 {
+            DType::BF16
+        } else {
+            DType::F32
+        };
         dsv_kernels::select(
-            &queries.with_rows(low_queries)?,
-            &keys.with_rows(low_keys)?,
+            &queries.with_rows(low_queries.cast(dtype))?,
+            &keys.with_rows(low_keys.cast(dtype))?,
             pattern,
             budgets,
         )

@@ -4,10 +4,9 @@ use std::fmt;
 
 use burn::tensor::{DType, Device, Tensor};
 use dsv_random::Key;
-use half::bf16;
 use rayon::prelude::*;
 
-use super::{Verdict, download, largest_error, normals, reference, upload};
+use super::{Verdict, download, largest_error, normals, reference, rounded, to_bf16, upload};
 use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
 
 /// Heads in every case; each has its own budget.
@@ -98,8 +97,11 @@ impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "attention {}x{}x{}",
-            self.queries, self.keys, self.head_dim
+            "attention {}x{}x{}x{}",
+            self.batch * HEADS,
+            self.queries,
+            self.keys,
+            self.head_dim
         )?;
         match self.sparse {
             None => write!(f, ", dense")?,
@@ -123,17 +125,35 @@ impl fmt::Display for Case {
 impl Case {
     pub fn check(&self, device: &Device, path: KernelPath) -> Verdict {
         let inputs = self.inputs(path.dtype());
-        let selection = self.selection(self.batch, device, |item, head, group| {
-            self.units(item, head, group)
-        });
-        let results = selection.and_then(|selection| {
+        let run = || {
+            let selection = self.selection(self.batch, device, |item, head, group| {
+                self.units(item, head, group)
+            })?;
             differentiate(
                 path,
                 self.upload(&inputs, device, path.dtype()),
                 selection.as_ref(),
             )
-        });
-        self.judge(results.map_err(|error| error.to_string())?, &inputs)
+        };
+        let [results, again] =
+            [run(), run()].map(|results| results.map_err(|error| error.to_string()));
+        let results = results?;
+        let detail = self.judge(results.clone(), &inputs)?;
+        // Tensor cores sum dK and dV of single keys atomically, in no fixed order.
+        let atomic = path.dtype() == DType::BF16
+            && self
+                .sparse
+                .is_some_and(|(pattern, _)| pattern.unit() == Unit::Key);
+        for (first, second) in results
+            .into_iter()
+            .zip(again?)
+            .take(if atomic { 2 } else { 4 })
+        {
+            if download(first)? != download(second)? {
+                return Err("a second run gave other bits".into());
+            }
+        }
+        Ok(detail)
     }
 
     /// Q, K, V and dO, already rounded to `dtype`.
@@ -145,11 +165,7 @@ impl Case {
                 self.shape(which).iter().product(),
                 if which == 0 { self.logits } else { 1.0 },
             );
-            if dtype == DType::BF16 {
-                values.into_iter().map(to_bf16).collect()
-            } else {
-                values
-            }
+            rounded(values, dtype)
         })
     }
 
@@ -254,10 +270,6 @@ impl Case {
                 .collect()
         })
     }
-}
-
-fn to_bf16(x: f32) -> f32 {
-    bf16::from_f32(x).to_f32()
 }
 
 /// O, dQ, dK and dV from Q, K, V and dO, through Burn's autodiff.

@@ -1,10 +1,10 @@
-//! Tensors of more than 2^31 elements: a small case as the last item of a huge batch of zeros.
+//! Cases that fill a GPU: many more jobs than multiprocessors, and tensors of over 2^31 elements.
 
 use burn::tensor::{Device, Tensor};
 
 use super::attention::{Case, HEADS, differentiate};
 use super::{Outcome, Verdict};
-use crate::{KernelPath, Pattern, spare_memory};
+use crate::{KernelPath, Pattern, Unit, spare_memory};
 
 const LONG: usize = 1023;
 const SHORT: usize = 65;
@@ -14,8 +14,33 @@ const BATCH: usize = (1 << 31) / (HEADS * LONG * HEAD_DIM) + 2;
 /// Large tensors alive at once, with room for the allocator's rounding.
 const LIVE_TENSORS: usize = 8;
 
-/// Checks long queries, then long keys, if the device has the memory.
-pub fn run(device: &Device, path: KernelPath, report: &mut impl FnMut(Outcome)) {
+pub fn many_jobs(device: &Device, path: KernelPath, report: &mut impl FnMut(Outcome)) {
+    for (unit, tail, budgets) in [
+        (Unit::Tile128, false, [0.0, 0.3]),
+        (Unit::Tile128, true, [0.2, 0.7]),
+        (Unit::Key, true, [0.1, 0.4]),
+    ] {
+        let sparse = Some((
+            Pattern::new(128, unit)
+                .expect("a valid group")
+                .with_tail(tail),
+            budgets,
+        ));
+        let case = Case {
+            batch: 48,
+            queries: 600,
+            keys: 700,
+            head_dim: HEAD_DIM,
+            sparse,
+            logits: 1.0,
+            seed: 0,
+        };
+        report(Outcome::new(case, path, case.check(device, path)));
+    }
+}
+
+/// Checks long queries, then long keys, as the last item of a huge batch of zeros.
+pub fn many_elements(device: &Device, path: KernelPath, report: &mut impl FnMut(Outcome)) {
     let device = device.clone().without_autodiff();
     let needed = LIVE_TENSORS * BATCH * HEADS * LONG * HEAD_DIM * path.dtype().size();
     if spare_memory(&device).is_none_or(|bytes| bytes < needed as u64) {

@@ -2,7 +2,8 @@
 //!
 //! The output, dQ, dK and dV each pass when their largest error is at most twice that of a plain
 //! implementation in the path's own precision, plus a floor of 1e-5 in f32 and 1e-4 in bf16. Where
-//! queries outnumber keys, the floor grows with the square root of their ratio.
+//! queries outnumber keys, the floor grows with the square root of their ratio. A second run
+//! must give the same bits, which catches races.
 
 mod attention;
 mod large;
@@ -24,7 +25,8 @@ pub enum Depth {
     Quick,
     /// Ragged lengths, every unit, group and head dimension, large logits, empty selections, ties.
     Full,
-    /// Only tensors of more than 2^31 elements, on the paths for which the device has the memory.
+    /// Only the cases that fill a GPU: hundreds of groups, and tensors of more than 2^31 elements
+    /// where the device has the memory.
     Large,
 }
 
@@ -65,10 +67,13 @@ pub fn paths(device: &Device) -> Vec<KernelPath> {
 /// Runs the cases, and reports each as it ends.
 pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
     let paths = KernelPath::available(device);
+    let paths = std::env::var("DSV_PATH").map_or(paths, |i| &paths[i.parse().unwrap()..][..1]); // TUNE
     if depth == Depth::Large {
-        return paths
-            .iter()
-            .for_each(|&path| large::run(device, path, &mut report));
+        for &path in paths {
+            large::many_jobs(device, path, &mut report);
+            large::many_elements(device, path, &mut report);
+        }
+        return;
     }
     let count = if depth == Depth::Quick { 3 } else { usize::MAX };
     for case in attention::cases().into_iter().take(count) {
@@ -76,13 +81,11 @@ pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
             report(Outcome::new(case, path, case.check(device, path)));
         }
     }
-    // The scoring kernels are f32 on every device.
     for case in scoring::cases().into_iter().take(count) {
-        report(Outcome::new(
-            case,
-            paths[paths.len() - 1],
-            case.check(device),
-        ));
+        // Hopper selects with the `mma` path's kernel.
+        for &path in paths.iter().filter(|&&path| path != KernelPath::Hopper) {
+            report(Outcome::new(case, path, case.check(device, path)));
+        }
     }
 }
 
@@ -90,6 +93,18 @@ fn normals(key: Key, len: usize, scale: f32) -> Vec<f32> {
     (0..len as u64)
         .map(|index| scale * key.normal(index))
         .collect()
+}
+
+fn to_bf16(x: f32) -> f32 {
+    half::bf16::from_f32(x).to_f32()
+}
+
+fn rounded(values: Vec<f32>, dtype: DType) -> Vec<f32> {
+    if dtype == DType::BF16 {
+        values.into_iter().map(to_bf16).collect()
+    } else {
+        values
+    }
 }
 
 fn upload(values: &[f32], shape: [usize; 4], device: &Device, dtype: DType) -> Tensor<4> {

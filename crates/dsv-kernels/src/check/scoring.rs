@@ -6,8 +6,8 @@ use burn::tensor::{DType, Device};
 use dsv_random::Key;
 
 use super::attention::HEADS;
-use super::{Verdict, download, largest_error, normals, reference, upload};
-use crate::{Density, Pattern, Summary, Unit, attention_mass, critical_keys, select};
+use super::{Verdict, download, largest_error, normals, reference, rounded, upload};
+use crate::{Density, KernelPath, Pattern, Summary, Unit, attention_mass, critical_keys, select};
 
 /// Two f32 scores closer than this share may come out in either order.
 const ROUNDING: f64 = 1e-5;
@@ -56,7 +56,7 @@ pub fn cases() -> Vec<Case> {
         case(1, 1, 16, Unit::Key, [16, 1], [0.0, 1.0], Spread),
         case(1023, 113, 16, Unit::Tile64, [16, 16], [0.0, 0.5], Spread),
         case(300, 20_000, 16, Unit::Key, [16, 1], [0.45, 1.0], Tied),
-        case(300, 8192, 16, Unit::Tile64, [16, 16], [0.2, 0.7], Tied),
+        case(2500, 8192, 16, Unit::Tile64, [16, 16], [0.2, 0.7], Tied),
         case(
             1023,
             9001,
@@ -90,9 +90,9 @@ impl fmt::Display for Case {
 }
 
 impl Case {
-    pub fn check(&self, device: &Device) -> Verdict {
-        let (q, k) = self.rows();
-        self.check_selection(&q, &k, device)?;
+    pub fn check(&self, device: &Device, path: KernelPath) -> Verdict {
+        let [q, k] = self.rows().map(|rows| rounded(rows, path.dtype()));
+        self.check_selection(&q, &k, device, path.dtype())?;
         self.check_profile(&q, &k, device)
     }
 
@@ -105,7 +105,7 @@ impl Case {
     }
 
     /// The query rows and the key rows of all heads.
-    fn rows(&self) -> (Vec<f32>, Vec<f32>) {
+    fn rows(&self) -> [Vec<f32>; 2] {
         let key = Key::new(self.seed, "scores");
         let (query_rows, key_rows) = (
             self.queries.div_ceil(self.runs[0]),
@@ -127,7 +127,7 @@ impl Case {
                 (period..head.len()).for_each(|i| head[i] = head[i - period]);
             }
         }
-        (q, k)
+        [q, k]
     }
 
     fn upload(&self, rows: &[f32], device: &Device) -> burn::tensor::Tensor<4> {
@@ -160,18 +160,28 @@ impl Case {
         lines
     }
 
-    fn check_selection(&self, q: &[f32], k: &[f32], device: &Device) -> Result<(), String> {
+    fn check_selection(
+        &self,
+        q: &[f32],
+        k: &[f32],
+        device: &Device,
+        dtype: DType,
+    ) -> Result<(), String> {
         let budgets = self.budgets.map(Density::saturating);
-        let selection = Summary::new(self.upload(q, device), self.queries, self.runs[0])
-            .and_then(|q| {
-                select(
-                    &q,
-                    &Summary::new(self.upload(k, device), self.keys, self.runs[1])?,
-                    self.pattern,
-                    &budgets,
-                )
-            })
-            .map_err(|error| error.to_string())?;
+        let selection = Summary::new(
+            self.upload(q, device).cast(dtype),
+            self.queries,
+            self.runs[0],
+        )
+        .and_then(|q| {
+            select(
+                &q,
+                &Summary::new(self.upload(k, device).cast(dtype), self.keys, self.runs[1])?,
+                self.pattern,
+                &budgets,
+            )
+        })
+        .map_err(|error| error.to_string())?;
         let lines = self.exact_scores(q, k, |row| {
             self.runs[1].min(self.keys - row * self.runs[1]) as f64
         });

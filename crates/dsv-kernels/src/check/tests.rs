@@ -44,14 +44,14 @@ fn cuda() -> Option<Device> {
     )
 }
 
-fn self_check(device: &Device) {
+fn self_check(device: &Device, depth: Depth) {
     let (mut count, mut failures) = (0, Vec::new());
-    run(device, Depth::Full, |outcome| {
+    run(device, depth, |outcome| {
         println!("{} on {}: {}", outcome.name, outcome.path, outcome.detail);
         count += 1;
         failures.extend((!outcome.passed).then_some(outcome));
     });
-    assert!(count > 30 && failures.is_empty(), "{failures:#?}");
+    assert!(count > 0 && failures.is_empty(), "{failures:#?}");
 }
 
 fn lengths() -> impl Strategy<Value = usize> {
@@ -133,14 +133,16 @@ fn random_cases(device: &Device, cases: u32, head_dims: &[usize]) {
         });
     TestRunner::new(config)
         .run(&scoring, |case| {
-            case.check(device).map(drop).map_err(TestCaseError::fail)
+            case.check(device, KernelPath::fastest(device))
+                .map(drop)
+                .map_err(TestCaseError::fail)
         })
         .unwrap();
 }
 
 #[test]
 fn the_cpu_path_passes_the_self_check() {
-    self_check(&Device::flex());
+    self_check(&Device::flex(), Depth::Full);
 }
 
 #[test]
@@ -150,7 +152,7 @@ fn the_cpu_path_passes_random_cases() {
 
 #[test]
 fn the_portable_path_passes_the_self_check() {
-    wgpu().inspect(self_check);
+    wgpu().inspect(|device| self_check(device, Depth::Full));
 }
 
 #[test]
@@ -160,7 +162,12 @@ fn the_portable_path_passes_random_cases() {
 
 #[test]
 fn the_cuda_paths_pass_the_self_check() {
-    cuda().inspect(self_check);
+    cuda().inspect(|device| self_check(device, Depth::Full));
+}
+
+#[test]
+fn the_cuda_paths_pass_the_large_cases() {
+    cuda().inspect(|device| self_check(device, Depth::Large));
 }
 
 #[test]

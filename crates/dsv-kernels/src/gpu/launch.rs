@@ -78,6 +78,12 @@ fn clear(out: &mut [Vector<u32, Const<4>>], len: u32) {
     }
 }
 
+pub fn upload(client: &Client, values: &[u32]) -> BufferArg {
+    let handle = client.create_from_slice(u32::as_bytes(values));
+    // SAFETY: the buffer was just made from exactly that many elements.
+    unsafe { BufferArg::from_raw_parts(handle, values.len()) }
+}
+
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     tensor.clone().into_buffer_arg()
 }

@@ -97,19 +97,31 @@ impl Expanded {
         let [counts, order, offsets, entries] = [lines, lines, lines + 1, totals.entries.max(1)]
             .map(|len| empty(bits, [len], DType::U32));
         let walk = |starts: &CubeTensor, out: &CubeTensor, write: bool| {
-            let cubes = cubes_for(client, lines, LINE_CUBE);
-            launch!(
-                walk_line,
-                client,
-                cubes,
-                LINE_CUBE,
-                buffer(bits),
-                buffer(starts),
-                buffer(out),
-                dims(problem),
-                transposed,
-                write
-            );
+            if transposed {
+                launch!(
+                    walk_unit,
+                    client,
+                    cubes_for(client, lines, LINE_CUBE),
+                    LINE_CUBE,
+                    buffer(bits),
+                    buffer(starts),
+                    buffer(out),
+                    dims(problem),
+                    write
+                );
+            } else {
+                launch!(
+                    walk_group,
+                    client,
+                    cubes_for(client, lines, 1),
+                    CUBE,
+                    buffer(bits),
+                    buffer(starts),
+                    buffer(out),
+                    dims(problem),
+                    write
+                );
+            }
         };
         walk(&offsets, &counts, false);
         let long = (2 * totals.entries / lines) as u32;
@@ -138,60 +150,81 @@ impl Expanded {
     }
 }
 
-/// One unit a line: counts its entries into `out`, or with `write`, lists them there.
+/// One cube a group: counts its units into `out`, or with `write`, lists them there.
 #[cube(launch_unchecked, create_dummy_kernel)]
-fn walk_line(
+fn walk_group(
     bits: &[u32],
     offsets: &[u32],
     out: &mut [u32],
     dims: &Dims,
-    #[comptime] transposed: bool,
     #[comptime] write: bool,
 ) {
+    let line = CUBE_POS as u32;
+    if line < dims.heads * dims.groups {
+        let mut total = 0u32;
+        for round in 0..dims.words.div_ceil(CUBE) {
+            let word = round * CUBE + UNIT_POS;
+            let found = select(
+                word < dims.words,
+                bits[(line * dims.words + min(word, dims.words - 1)) as usize],
+                0u32,
+            );
+            let sums = scan(found.count_ones());
+            if write {
+                list_bits(
+                    found,
+                    32 * word,
+                    out,
+                    offsets[line as usize] + total + sums.before,
+                );
+            }
+            total += sums.total;
+        }
+        if comptime!(!write) {
+            if UNIT_POS == 0 {
+                out[line as usize] = total;
+            }
+        }
+    }
+}
+
+/// The same for the groups that selected a unit of keys, with one unit of the cube a line.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn walk_unit(bits: &[u32], offsets: &[u32], out: &mut [u32], dims: &Dims, #[comptime] write: bool) {
     let line = ABSOLUTE_POS as u32;
-    let per_head = if transposed { dims.units } else { dims.groups };
-    if line < dims.heads * per_head {
+    if line < dims.heads * dims.units {
+        let (head, unit) = (line / dims.units, line % dims.units);
         let mut next = 0u32;
         if write {
             next = offsets[line as usize];
         }
-        // Each round finds the next 32 candidates' bits.
-        let rounds = if transposed {
-            dims.groups.div_ceil(32)
-        } else {
-            dims.words
-        };
-        for round in 0..rounds {
+        for round in 0..dims.groups.div_ceil(32) {
             let mut found = 0u32;
-            if transposed {
-                let unit = line % dims.units;
-                #[unroll]
-                for i in 0..32u32 {
-                    let group = min(round * 32 + i, dims.groups - 1);
-                    let word = bits[((line / dims.units * dims.groups + group) * dims.words
-                        + unit / 32) as usize];
-                    found |= select(
-                        round * 32 + i < dims.groups,
-                        (word >> (unit % 32)) & 1,
-                        0u32,
-                    ) << i;
-                }
-            } else {
-                found = bits[(line * dims.words + round) as usize];
+            #[unroll]
+            for i in 0..32u32 {
+                let group = round * 32 + i;
+                let word = bits[((head * dims.groups + min(group, dims.groups - 1)) * dims.words
+                    + unit / 32) as usize];
+                found |= select(group < dims.groups, (word >> (unit % 32)) & 1, 0u32) << i;
             }
             if write {
-                while found != 0 {
-                    out[next as usize] = round * 32 + found.trailing_zeros();
-                    found &= found - 1;
-                    next += 1;
-                }
-            } else {
-                next += found.count_ones();
+                list_bits(found, 32 * round, out, next);
             }
+            next += found.count_ones();
         }
         if comptime!(!write) {
             out[line as usize] = next;
         }
+    }
+}
+
+/// Writes the positions of the ones in `found`, counted from `first`, to `out[start..]`.
+#[cube]
+fn list_bits(found: u32, first: u32, out: &mut [u32], start: u32) {
+    let mut rest = found;
+    for i in 0..found.count_ones() {
+        out[(start + i) as usize] = first + rest.trailing_zeros();
+        rest &= rest - 1;
     }
 }
 

@@ -149,7 +149,10 @@ impl Kernels for CubeBackend {
         words: usize,
         scoring: Scoring,
     ) -> CubeTensor {
-        scoring::Scorer::new(queries, keys, scoring).select(&counts, words)
+        match keys.dtype {
+            DType::BF16 => cuda::select_on_tensor_cores(queries, keys, &counts, words, scoring),
+            _ => scoring::Scorer::new(queries, keys, scoring).select(&counts, words),
+        }
     }
 
     fn scores(queries: CubeTensor, keys: CubeTensor, scoring: Scoring) -> CubeTensor {

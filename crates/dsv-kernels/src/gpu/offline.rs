@@ -30,6 +30,9 @@ const SHARED_LIMITS: [(KernelPath, &str, usize); 2] = [
     (KernelPath::Hopper, "sm_90a", 227 << 10),
 ];
 
+/// The producer, with its 24 registers, keeps a few words in memory between jobs.
+const SPILL_LIMIT: u32 = 32;
+
 struct Collector {
     properties: Arc<DeviceProperties>,
     seen: HashSet<KernelId>,
@@ -136,6 +139,8 @@ fn launch_all(like: &CubeTensor, path: KernelPath) {
     };
     let x = || empty(like, [1, 1, 8, 16], DType::F32);
     CubeBackend::select(x(), x(), vec![1], 2, sizes);
+    let rounded = || empty(like, [1, 1, 8, 16], DType::BF16);
+    CubeBackend::select(rounded(), rounded(), vec![1], 2, sizes);
     CubeBackend::scores(x(), x(), sizes);
     CubeBackend::critical(x(), x(), 0.9, sizes);
 }
@@ -215,9 +220,13 @@ fn the_generated_cuda_compiles_for_ampere_and_hopper() {
                     let stem = folder.join(format!("{architecture}-{index}-{name}"));
                     let report = compile(&toolkit, architecture, &stem, source);
                     println!("{}\n{report}", stem.display());
+                    let spilled = report
+                        .split(" bytes spill stores")
+                        .next()
+                        .and_then(|text| text.rsplit(' ').next()?.parse::<u32>().ok());
                     let slow = name.starts_with("hopper")
                         && (report.contains("Performance Loss")
-                            || !report.contains(" 0 bytes spill stores"));
+                            || spilled.is_none_or(|bytes| bytes > SPILL_LIMIT));
                     slow.then_some(report)
                 }),
         );

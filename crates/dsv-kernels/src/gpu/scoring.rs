@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Quad;
 use super::dims::LOWEST;
-use super::launch::{CUBE, buffer, cubes_for, empty, launch, multiprocessors};
+use super::launch::{CUBE, buffer, cubes_for, empty, launch, multiprocessors, upload};
 use super::top_k::{fewest_holding, mark_best};
 use crate::problem::Scoring;
 
@@ -68,9 +68,7 @@ impl Scorer {
 
     pub fn select(&self, counts: &[u32], words: usize) -> CubeTensor {
         let bits = empty(&self.keys, [self.lines * words], DType::I32);
-        let uploaded = bits.client.create_from_slice(u32::as_bytes(counts));
-        // SAFETY: the buffer was just made from exactly that many elements.
-        let counts = unsafe { BufferArg::from_raw_parts(uploaded, counts.len()) };
+        let counts = || upload(&bits.client, counts);
         launch!(
             select_best,
             &bits.client,
@@ -78,7 +76,7 @@ impl Scorer {
             CUBE,
             self.rows(),
             self.scratch(),
-            counts,
+            counts(),
             buffer(&bits),
             words as u32
         );
@@ -279,7 +277,7 @@ impl Rows {
 }
 
 #[cube]
-fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
+pub fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
     let mut array = Array::<f32>::new(len);
     #[unroll]
     for i in 0..len {

@@ -98,15 +98,23 @@ pub fn mark_best(
             }
         }
         let ties = scan(tied.count_ones());
-        let mut rest = tied;
-        for _ in 0..min(ties_left - min(ties_left, ties.before), tied.count_ones()) {
-            rest &= rest - 1;
-        }
+
         if word < words {
-            bitmap[(first_word + word) as usize] = chosen | (tied ^ rest);
+            bitmap[(first_word + word) as usize] =
+                chosen | first_ties(tied, ties_left - min(ties_left, ties.before));
         }
         ties_left -= min(ties_left, ties.total);
     }
+}
+
+/// The lowest `count` of the bits in `tied`.
+#[cube]
+pub fn first_ties(tied: u32, count: u32) -> u32 {
+    let mut rest = tied;
+    for _ in 0..min(count, tied.count_ones()) {
+        rest &= rest - 1;
+    }
+    tied ^ rest
 }
 
 /// The fewest scores that sum to `mass`.

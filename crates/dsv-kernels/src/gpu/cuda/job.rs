@@ -4,7 +4,6 @@ use cubecl::prelude::*;
 
 use super::plan::{Pass, Plan};
 use super::softmax::bias_for;
-use super::sums::{Halves, row_of};
 use crate::gpu::dims::{Dims, NONE};
 use crate::gpu::lists::Lists;
 use crate::gpu::tail::unselected;
@@ -196,22 +195,15 @@ impl Job {
         (group << shift) + (position & (work.dims.group - 1))
     }
 
-    /// For the tail's jobs: what to add at `step` to a lane's two rows of the 16 from `row` on.
-    pub fn tail_bias(&self, step: u32, row: u32, work: &Work, #[comptime] plan: Plan) -> Halves {
-        let line = self.head * work.dims.groups
-            + ((step * plan.columns) >> work.dims.group.trailing_zeros());
-        let mut bias = Halves::empty();
-        #[unroll]
-        for half in 0..2usize {
-            let weight = unselected(
-                &work.bits,
-                line,
-                self.first + row + row_of(half),
-                &work.dims,
-            );
-            bias.insert(half, bias_for(weight, work.rate));
-        }
-        bias
+    /// For the tail's jobs: the weight of the held `row` for the group that `step` streams.
+    pub fn tail_count(&self, step: u32, row: u32, work: &Work, #[comptime] plan: Plan) -> u32 {
+        let group = (step * plan.columns) >> work.dims.group.trailing_zeros();
+        unselected(
+            &work.bits,
+            self.head * work.dims.groups + group,
+            self.first + row,
+            &work.dims,
+        )
     }
 }
 

@@ -10,7 +10,8 @@ use super::results::{
     KeyTargets, Sources, load_exponents, store_output, store_queries, store_statistics,
 };
 use super::softmax::{
-    Softmax, deltas, gradient_by_column, gradient_by_row, weights_by_column, weights_by_row,
+    Softmax, deltas, gradient_by_column, gradient_by_row, tail_bias, weights_by_column,
+    weights_by_row,
 };
 use super::sums::{Halves, add_to_columns, add_to_rows, clear, round_into, scale_rows};
 use super::tile::{Memory, Tile, lane, plane};
@@ -27,7 +28,7 @@ fn product_transposed(#[comptime] sums: Registers, a: &Tile, b: &Tile, #[comptim
     clear(sums);
     #[unroll]
     for step in 0..comptime!(head_dim / 16) {
-        a.load_operand(SCRATCH, 0usize, 16 * plane(), step);
+        a.load_operand(SCRATCH, 0usize, 16 * plane(), step, lane());
         #[unroll]
         for span in 0..comptime!(sums.len / 8) {
             let address = b.chunk(
@@ -108,6 +109,12 @@ fn fetch(
                 planes,
                 plan.head_dim,
             );
+            if job.tail != 0 && UNIT_POS < plan.rows {
+                ptx::store_shared_byte(
+                    memory.tail_counts(step) + UNIT_POS,
+                    job.tail_count(step, UNIT_POS, work, plan),
+                );
+            }
             if UNIT_POS < plan.columns / 2 {
                 let query =
                     job.padded_query(job.streamed_query(step, work, plan) + 2 * UNIT_POS, work);
@@ -310,7 +317,7 @@ pub fn mma_key_gradient(
         let (q, d_output) = (memory.streamed(step, 0u32), memory.streamed(step, 1u32));
         product_transposed(s, &k, &q, plan.head_dim);
         if job.tail != 0 {
-            add_to_rows(s, job.tail_bias(step, row, work, plan));
+            add_to_rows(s, tail_bias(memory.tail_counts(step) + row, work.rate));
         }
         weights_by_column(s, memory.side(step), work.rate);
         round_into(p, s);

@@ -7,6 +7,7 @@ mod mma;
 mod plan;
 mod ptx;
 mod results;
+mod selection;
 mod softmax;
 mod sums;
 mod tile;
@@ -24,6 +25,7 @@ use job::WorkLaunch;
 use mma::{mma_forward, mma_key_gradient, mma_query_gradient};
 use plan::{Pass, Plan};
 use results::{KeyTargetsLaunch, SourcesLaunch};
+pub use selection::select_on_tensor_cores;
 
 /// One pass, ready to launch.
 struct Launch<'a> {

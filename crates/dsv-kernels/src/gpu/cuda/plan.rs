@@ -50,7 +50,7 @@ impl Plan {
         let hopper = problem.path == KernelPath::Hopper;
         let (rows, columns, stages, held_stages) = match (hopper, pass) {
             (true, Pass::Forward) => (group, tile, 3, 1),
-            (true, Pass::QueryGradient) => (group, 64, 4, 1),
+            (true, Pass::QueryGradient) => (group, 64, 4, if head_dim == 64 { 2 } else { 1 }),
             (true, Pass::KeyGradient) => (tile, 64, 3, 2),
             (false, Pass::Forward) if head_dim <= 128 => (group, 64, 2, 1),
             (false, Pass::KeyGradient) => {
@@ -67,7 +67,7 @@ impl Plan {
             columns,
             stages,
             held_stages,
-            turns: pass == Pass::Forward,
+            turns: pass == Pass::Forward || gathered,
         };
         if let Some(v) = std::env::var(format!("DSV_{pass:?}"))
             .ok()
@@ -99,6 +99,12 @@ impl Plan {
         }
     }
 
+    /// Whether Hopper's dQ kernel keeps Q and dO in registers. When dS is of their size, CUDA 13.0's
+    /// assembler gives it the same registers as Q, so then they stay in shared memory.
+    pub fn holds_in_registers(self) -> bool {
+        self.head_dim != self.columns
+    }
+
     /// A plane's f32 sums: 16 rows of `columns`.
     pub fn sums(name: &'static str, columns: u32) -> Registers {
         Registers {
@@ -128,9 +134,19 @@ impl Plan {
         }
     }
 
-    /// Bytes beside each step: a bias for each key, or two statistics for each query.
+    /// Bytes beside each step: a bias for each key, or the queries' statistics and then a byte for
+    /// each held row of the tail.
     pub fn side_bytes(self) -> u32 {
-        self.columns * if self.pass == Pass::KeyGradient { 8 } else { 4 }
+        if self.pass == Pass::KeyGradient {
+            self.statistics_bytes() + self.rows
+        } else {
+            4 * self.columns
+        }
+    }
+
+    /// An exponent and a delta for each streamed query.
+    pub fn statistics_bytes(self) -> u32 {
+        8 * self.columns
     }
 
     /// Shared memory holds the held tiles, the two streams, the sides, and the control words.

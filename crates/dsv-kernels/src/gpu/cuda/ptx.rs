@@ -4,6 +4,7 @@
 //! registers that a kernel declares by name. Addresses are plain numbers: 32 bits in shared memory
 //! and 64 in global memory.
 
+use cubecl::intrinsic;
 use cubecl::prelude::*;
 
 pub type Words = Vector<u32, Const<4>>;
@@ -29,6 +30,13 @@ impl Registers {
     }
 }
 
+/// A variable's value. Given a mutable variable itself, `gpu_asm!` would pass its address.
+#[cube]
+#[allow(unused_variables)]
+pub fn read<T: CubePrimitive>(variable: T) -> T {
+    intrinsic!(|scope| variable.read_value(scope).into())
+}
+
 #[cube]
 pub fn declare(#[comptime] registers: Registers) {
     let (name, len) = comptime!((registers.name, registers.len));
@@ -46,7 +54,7 @@ pub fn get(#[comptime] registers: Registers, #[comptime] index: usize) -> f32 {
 #[cube]
 pub fn set(#[comptime] registers: Registers, #[comptime] index: usize, value: f32) {
     let register = comptime!(registers.at(index));
-    gpu_asm!("mov.b32 {register}, {value};", value = in(_) value, options(nomem));
+    gpu_asm!("mov.b32 {register}, {value};", value = in(_) read::<f32>(value), options(nomem));
 }
 
 /// Rounds two values to bf16, in one word.
@@ -54,22 +62,47 @@ pub fn set(#[comptime] registers: Registers, #[comptime] index: usize, value: f3
 pub fn pack(low: f32, high: f32) -> u32 {
     let word: u32;
     gpu_asm!("cvt.rn.bf16x2.f32 {word}, {high}, {low};",
-        word = out(_) word, high = in(_) high, low = in(_) low, options(pure, nomem));
+        word = out(_) word, high = in(_) read::<f32>(high), low = in(_) read::<f32>(low), options(pure, nomem));
     word
 }
 
 #[cube]
 pub fn exp2(x: f32) -> f32 {
     let y: f32;
-    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) x, options(pure, nomem));
+    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
     y
 }
 
 #[cube]
 pub fn log2(x: f32) -> f32 {
     let y: f32;
-    gpu_asm!("lg2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) x, options(pure, nomem));
+    gpu_asm!("lg2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
     y
+}
+
+#[cube]
+pub fn reciprocal(x: f32) -> f32 {
+    let y: f32;
+    gpu_asm!("rcp.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
+    y
+}
+
+/// The lane's number, read anew. What a job's start or end derives from it is then computed on the
+/// spot, and holds no register through the main loop.
+#[cube]
+pub fn fresh_lane() -> u32 {
+    let lane: u32;
+    gpu_asm!("mov.u32 {lane}, %%laneid;", lane = out(_) lane, options(nomem));
+    lane
+}
+
+/// The value of the `index`-th among this lane's run of eight lanes.
+#[cube]
+pub fn shuffle_in_eights(value: u32, #[comptime] index: u32) -> u32 {
+    let other: u32;
+    gpu_asm!("shfl.sync.idx.b32 {other}, {value}, {index}, 0x181f, 0xffffffff;",
+        other = out(_) other, value = in(_) read::<u32>(value), options(nomem));
+    other
 }
 
 /// The value that another lane of the plane holds: `mode` is `idx` for the lane `lane`, or `bfly`
@@ -78,7 +111,7 @@ pub fn log2(x: f32) -> f32 {
 pub fn shuffle<T: CubePrimitive>(value: T, lane: u32, #[comptime] mode: &'static str) -> T {
     let other: T;
     gpu_asm!("shfl.sync.{mode}.b32 {other}, {value}, {lane}, 31, 0xffffffff;",
-        other = out(_) other, value = in(_) value, lane = in(_) lane, options(nomem));
+        other = out(_) other, value = in(_) read::<T>(value), lane = in(_) read::<u32>(lane), options(nomem));
     other
 }
 
@@ -106,37 +139,49 @@ pub fn reserve_shared(#[comptime] bytes: u32) -> u32 {
 #[cube]
 pub fn load_shared_pair(address: u32) -> Pair {
     let pair: Pair;
-    gpu_asm!("ld.shared.v2.f32 {pair}, [{address}];", pair = out(_) pair, address = in(_) address);
+    gpu_asm!("ld.shared.v2.f32 {pair}, [{address}];", pair = out(_) pair, address = in(_) read::<u32>(address));
     pair
 }
 
 #[cube]
 pub fn load_shared_word(address: u32) -> u32 {
     let word: u32;
-    gpu_asm!("ld.shared.b32 {word}, [{address}];", word = out(_) word, address = in(_) address);
+    gpu_asm!("ld.shared.b32 {word}, [{address}];", word = out(_) word, address = in(_) read::<u32>(address));
     word
 }
 
 #[cube]
 pub fn store_shared<T: CubePrimitive>(address: u32, value: T) {
-    gpu_asm!("st.shared.b32 [{address}], {value};", address = in(_) address, value = in(_) value);
+    gpu_asm!("st.shared.b32 [{address}], {value};", address = in(_) read::<u32>(address), value = in(_) read::<T>(value));
+}
+
+#[cube]
+pub fn load_shared_byte(address: u32) -> u32 {
+    let byte: u32;
+    gpu_asm!("ld.shared.u8 {byte}, [{address}];", byte = out(_) byte, address = in(_) read::<u32>(address));
+    byte
+}
+
+#[cube]
+pub fn store_shared_byte(address: u32, byte: u32) {
+    gpu_asm!("st.shared.u8 [{address}], {byte};", address = in(_) read::<u32>(address), byte = in(_) read::<u32>(byte));
 }
 
 #[cube]
 pub fn store_global(address: u64, words: Words) {
-    gpu_asm!("st.global.v4.b32 [{address}], {words};", address = in(_) address, words = in(_) words);
+    gpu_asm!("st.global.v4.b32 [{address}], {words};", address = in(_) read::<u64>(address), words = in(_) read::<Words>(words));
 }
 
 /// Adds four f32 values atomically; from Hopper on, `at_once`, in one instruction.
 #[cube]
 pub fn add_global(address: u64, values: Vector<f32, Const<4>>, #[comptime] at_once: bool) {
     if at_once {
-        gpu_asm!("red.global.add.v4.f32 [{address}], {values};", address = in(_) address, values = in(_) values);
+        gpu_asm!("red.global.add.v4.f32 [{address}], {values};", address = in(_) read::<u64>(address), values = in(_) read::<Vector<f32, Const<4>>>(values));
     } else {
         #[unroll]
         for i in 0..4usize {
             let (offset, value) = (comptime!(4 * i), values.extract(i));
-            gpu_asm!("red.global.add.f32 [{address}+{offset}], {value};", address = in(_) address, value = in(_) value);
+            gpu_asm!("red.global.add.f32 [{address}+{offset}], {value};", address = in(_) read::<u64>(address), value = in(_) read::<f32>(value));
         }
     }
 }
@@ -146,7 +191,7 @@ pub fn add_global(address: u64, values: Vector<f32, Const<4>>, #[comptime] at_on
 pub fn copy_async(target: u32, source: u64, present: bool) {
     let bytes = select(present, 16u32, 0u32);
     gpu_asm!("cp.async.cg.shared.global [{target}], [{source}], 16, {bytes};",
-        target = in(_) target, source = in(_) source, bytes = in(_) bytes);
+        target = in(_) read::<u32>(target), source = in(_) read::<u64>(source), bytes = in(_) read::<u32>(bytes));
 }
 
 /// Waits for all of this unit's [`copy_async`] calls.
@@ -167,7 +212,7 @@ pub fn load_matrices(
         target.list(first, 4),
         if transposed { ".trans" } else { "" }
     ));
-    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {list}, [{address}];", address = in(_) address);
+    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {list}, [{address}];", address = in(_) read::<u32>(address));
 }
 
 /// `sum[16 x 8] += a[16 x 16] · b[16 x 8]`; each operand is a list of registers.
@@ -177,4 +222,13 @@ pub fn mma(#[comptime] sum: String, #[comptime] a: String, #[comptime] b: String
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sum}, {a}, {b}, {sum};",
         options(nomem)
     );
+}
+
+/// `a[16 x 16] · b[16 x 8]` on ordinary values.
+#[cube]
+pub fn mma_values(a: Words, b: Vector<u32, Const<2>>) -> Vector<f32, Const<4>> {
+    let product: Vector<f32, Const<4>>;
+    gpu_asm!("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {product}, {a}, {b}, {{0f00000000, 0f00000000, 0f00000000, 0f00000000}};",
+        product = out(_) product, a = in(_) read::<Words>(a), b = in(_) read::<Vector<u32, Const<2>>>(b), options(nomem));
+    product
 }

@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 
 use super::ptx::{self, Registers, exp2, get, log2, set};
-use super::sums::{Halves, across_row, half_of};
+use super::sums::{Halves, across_row, half_of, row_of};
 use super::tile::{Tile, lane};
 use crate::gpu::dims::LOWEST;
 
@@ -64,7 +64,7 @@ impl Softmax {
         #[unroll]
         for half in 0..2usize {
             let sum = sums.extract(half);
-            factors.insert(half, select(sum == 0.0, 0.0f32, 1.0 / sum));
+            factors.insert(half, select(sum == 0.0, 0.0f32, ptx::reciprocal(sum)));
             log_sum_exp.insert(
                 half,
                 (self.max.extract(half) + log2(sum)) * f32::new(std::f32::consts::LN_2),
@@ -77,7 +77,21 @@ impl Softmax {
 /// The term that multiplies a key's weight by `count`, when added to its unscaled score.
 #[cube]
 pub fn bias_for(count: u32, rate: f32) -> f32 {
-    log2(f32::cast_from(count)) * (1.0 / rate)
+    log2(f32::cast_from(count)) * ptx::reciprocal(rate)
+}
+
+/// The same for a lane's two rows, from the plane's 16 one-byte counts in shared memory.
+#[cube]
+pub fn tail_bias(counts: u32, rate: f32) -> Halves {
+    let mut bias = Halves::empty();
+    #[unroll]
+    for half in 0..2usize {
+        bias.insert(
+            half,
+            bias_for(ptx::load_shared_byte(counts + row_of(half)), rate),
+        );
+    }
+    bias
 }
 
 /// delta = dO·O for a lane's two rows of the 16 from `row` on. `scratch` is 8 registers.
@@ -90,10 +104,11 @@ pub fn deltas(
     #[comptime] head_dim: u32,
 ) -> Halves {
     let mut sums = Halves::new(0.0f32);
+    let lane = ptx::fresh_lane();
     #[unroll]
     for step in 0..comptime!(head_dim / 16) {
-        d_output.load_operand(scratch, 0usize, row, step);
-        output.load_operand(scratch, 4usize, row, step);
+        d_output.load_operand(scratch, 0usize, row, step, lane);
+        output.load_operand(scratch, 4usize, row, step, lane);
         #[unroll]
         for i in 0..4usize {
             let (a, b) = (

@@ -18,7 +18,7 @@ pub const fn half_of(register: usize) -> usize {
 /// Which of the plane's 16 rows this lane holds as `half`.
 #[cube]
 pub fn row_of(#[comptime] half: usize) -> u32 {
-    lane() / 4 + comptime!(8 * half as u32)
+    ptx::fresh_lane() / 4 + comptime!(8 * half as u32)
 }
 
 /// Joins the four lanes that share each row, by their maximum or their sum.
@@ -106,8 +106,9 @@ fn trade<T: CubePrimitive>(
     #[comptime] low: usize,
     #[comptime] high: usize,
     distance: u32,
+    lane: u32,
 ) {
-    let upper = lane() & distance != 0;
+    let upper = lane & distance != 0;
     let received = ptx::shuffle::<T>(select(upper, values[low], values[high]), distance, "bfly");
     values[low] = select(upper, received, values[low]);
     values[high] = select(upper, values[high], received);
@@ -123,6 +124,7 @@ pub fn store_row(
     row: u64,
     present: bool,
 ) {
+    let lane = ptx::fresh_lane();
     #[unroll]
     for span in 0..comptime!(sums.len / 16) {
         let mut words = Array::<u32>::new(4usize);
@@ -134,14 +136,14 @@ pub fn store_row(
                 get(sums, comptime!(first + 1)) * scale,
             );
         }
-        trade::<u32>(&mut words, 0usize, 1usize, 1u32);
-        trade::<u32>(&mut words, 2usize, 3usize, 1u32);
-        trade::<u32>(&mut words, 0usize, 2usize, 2u32);
-        trade::<u32>(&mut words, 1usize, 3usize, 2u32);
+        trade::<u32>(&mut words, 0usize, 1usize, 1u32, lane);
+        trade::<u32>(&mut words, 2usize, 3usize, 1u32, lane);
+        trade::<u32>(&mut words, 0usize, 2usize, 2u32, lane);
+        trade::<u32>(&mut words, 1usize, 3usize, 2u32, lane);
         let chunk: Words = quad::<u32>(&words);
         if present {
             ptx::store_global(
-                row + u64::cast_from(span as u32 * 64 + lane() % 4 * 16),
+                row + u64::cast_from(span as u32 * 64 + lane % 4 * 16),
                 chunk,
             );
         }
@@ -158,6 +160,7 @@ pub fn add_row(
     present: bool,
     #[comptime] hopper: bool,
 ) {
+    let lane = ptx::fresh_lane();
     #[unroll]
     for span in 0..comptime!(sums.len / 8) {
         let mut values = Array::<f32>::new(4usize);
@@ -165,9 +168,9 @@ pub fn add_row(
         for i in 0..4usize {
             values[i] = get(sums, comptime!(8 * span + 4 * (i / 2) + 2 * half + i % 2)) * scale;
         }
-        trade::<f32>(&mut values, 0usize, 2usize, 1u32);
-        trade::<f32>(&mut values, 1usize, 3usize, 1u32);
-        let column = span as u32 * 16 + lane() % 2 * 8 + lane() % 4 / 2 * 4;
+        trade::<f32>(&mut values, 0usize, 2usize, 1u32, lane);
+        trade::<f32>(&mut values, 1usize, 3usize, 1u32, lane);
+        let column = span as u32 * 16 + lane % 2 * 8 + lane % 4 / 2 * 4;
         if present {
             ptx::add_global(
                 row + u64::cast_from(column * 4),

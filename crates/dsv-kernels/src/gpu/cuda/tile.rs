@@ -39,7 +39,7 @@ impl Tile {
     /// The row that this unit names to [`gather`](Self::gather), when `planes` planes share the work.
     pub fn own_row(&self, #[comptime] planes: u32) -> u32 {
         let share = comptime!(self.rows / planes);
-        plane() % planes * share + lane() % share
+        plane() % planes * share + (lane() % 8 * 4 + lane() / 8) % share
     }
 
     /// Starts to copy rows of `matrix` in. Each unit gives the `source` of its
@@ -51,20 +51,26 @@ impl Tile {
         #[comptime] planes: u32,
         #[comptime] head_dim: u32,
     ) {
-        let (share, chunks) = comptime!((self.rows / planes, head_dim / 8));
+        // Eight lanes copy a row of a panel, so a plane copies four rows a round.
+        let share = comptime!(self.rows / planes);
+        let (row, chunk) = (plane() % planes * share + lane() / 8, lane() % 8);
+        let start = matrix + u64::cast_from(16 * chunk);
         #[unroll]
-        for round in 0..comptime!(share * chunks / 32) {
-            let (row, chunk) = (
-                (round * 32 + lane()) / chunks,
-                (round * 32 + lane()) % chunks,
-            );
-            let from = ptx::shuffle::<u32>(source, row, "idx");
-            let offset = u64::cast_from(select(from == NONE, 0u32, from) * chunks + chunk) * 16;
-            ptx::copy_async(
-                self.chunk(plane() % planes * share + row, chunk),
-                matrix + offset,
-                from != NONE,
-            );
+        for round in 0..comptime!(share / 4) {
+            let from = ptx::shuffle_in_eights(source, round);
+            let from_row = start
+                + u64::cast_from(select(from == NONE, 0u32, from)) * comptime!(2 * head_dim as u64);
+            let to_row = self.chunk(row + round % 2 * 4, chunk) + round / 2 * 8 * PANEL_ROW;
+            #[unroll]
+            for panel in 0..comptime!(head_dim.div_ceil(64)) {
+                let (to, from_offset) = (
+                    to_row + panel * self.rows * PANEL_ROW,
+                    comptime!((panel * PANEL_ROW) as u64),
+                );
+                if chunk < comptime!(head_dim / 8 - 8 * panel) {
+                    ptx::copy_async(to, from_row + from_offset, from != NONE);
+                }
+            }
         }
     }
 
@@ -75,20 +81,22 @@ impl Tile {
         #[comptime] first: usize,
         row: u32,
         step: u32,
+        lane: u32,
     ) {
         ptx::load_matrices(
             target,
             first,
-            self.chunk(row + lane() % 16, 2 * step + lane() / 16),
+            self.chunk(row + lane % 16, 2 * step + lane / 16),
             false,
         );
     }
 
     /// Loads all of 16 rows as a left operand.
     pub fn load_rows(&self, #[comptime] target: Registers, row: u32) {
+        let lane = ptx::fresh_lane();
         #[unroll]
         for step in 0..comptime!(target.len / 4) {
-            self.load_operand(target, comptime!(4 * step), row, step as u32);
+            self.load_operand(target, comptime!(4 * step), row, step as u32, lane);
         }
     }
 }
@@ -134,6 +142,11 @@ impl Memory {
             self.base + start + step % stages * comptime!(self.plan.tile_bytes(rows)),
             rows,
         )
+    }
+
+    /// Within a step's side, the weight of each held row when those are the tail's means.
+    pub fn tail_counts(&self, step: u32) -> u32 {
+        self.side(step) + comptime!(self.plan.statistics_bytes())
     }
 
     pub fn side(&self, step: u32) -> u32 {

@@ -1,5 +1,6 @@
 //! The consumers of the three Hopper kernels. Products run in the order they were started, and
-//! `await_products(n)` lets the last `n` run on under the arithmetic that follows.
+//! `await_products(n)` lets the last `n` run on under the arithmetic that follows. The assembler
+//! would move that wait ahead of the arithmetic before it, unless a ring's `wait` stands between.
 
 use cubecl::prelude::*;
 
@@ -14,7 +15,8 @@ use crate::gpu::cuda::results::{
     KeyTargets, Sources, load_exponents, store_output, store_queries, store_statistics,
 };
 use crate::gpu::cuda::softmax::{
-    Softmax, deltas, gradient_by_column, gradient_by_row, weights_by_column, weights_by_row,
+    Softmax, deltas, gradient_by_column, gradient_by_row, tail_bias, weights_by_column,
+    weights_by_row,
 };
 use crate::gpu::cuda::sums::{Halves, add_to_columns, add_to_rows, clear, round_into, scale_rows};
 use crate::gpu::dims::NONE;
@@ -103,23 +105,23 @@ pub fn hopper_forward(
                 product_transposed(s, q, &memory.streamed(turn, 0u32));
                 await_products(0u32);
                 weigh(s, &mut softmax, &pipeline, turn, 0u32, &job, work);
+                v.wait(turn);
                 round_into(p, s);
                 for step in 1..job.steps {
                     k.wait(turn + 1);
                     pipeline.take_turn();
                     product_transposed(s, q, &memory.streamed(turn + 1, 0u32));
-                    v.wait(turn);
                     add_product(o, p, &memory.streamed(turn, 1u32));
                     pipeline.pass_turn();
                     await_products(1u32);
                     let shrink = weigh(s, &mut softmax, &pipeline, turn + 1, step, &job, work);
+                    v.wait(turn + 1);
                     await_products(0u32);
                     v.release(turn);
                     round_into(p, s);
                     scale_rows(o, shrink);
                     turn += 1;
                 }
-                v.wait(turn);
                 add_product(o, p, &memory.streamed(turn, 1u32));
                 await_products(0u32);
                 v.release(turn);
@@ -128,6 +130,31 @@ pub fn hopper_forward(
             store_output(o, &softmax, &*output, log_sum_exp, row, &job, work, plan);
             jobs += 1;
         }
+    }
+}
+
+/// Starts Q·Kᵀ when `which` is 0, or else dO·Vᵀ.
+#[cube]
+fn start_scores(
+    #[comptime] sums: Registers,
+    #[comptime] held: Registers,
+    #[comptime] which: u32,
+    pipeline: &Pipeline,
+    job: u32,
+    turn: u32,
+    #[comptime] plan: Plan,
+) {
+    let streamed = pipeline.memory.streamed(turn, which);
+    if comptime!(plan.holds_in_registers()) {
+        product_transposed(sums, held, &streamed);
+    } else {
+        tile_product_transposed(
+            sums,
+            &pipeline.memory.held(job, which),
+            pipeline.warpgroup_row(),
+            &streamed,
+            plan.head_dim,
+        );
     }
 }
 
@@ -181,7 +208,6 @@ pub fn hopper_query_gradient(
         produce(&pipeline, &maps, sources, 0u64, claimed, work, plan);
     } else {
         pipeline.share_registers(false);
-        pipeline.start_turns();
         let (memory, k, v, row) = (
             &pipeline.memory,
             &pipeline.first,
@@ -203,17 +229,17 @@ pub fn hopper_query_gradient(
                 ds,
                 plan.head_dim,
             );
-            memory.held(jobs, 0u32).load_rows(q, row);
-            memory.held(jobs, 1u32).load_rows(d_output, row);
-            pipeline.held.release(jobs);
+            if comptime!(plan.holds_in_registers()) {
+                memory.held(jobs, 0u32).load_rows(q, row);
+                memory.held(jobs, 1u32).load_rows(d_output, row);
+                pipeline.held.release(jobs);
+            }
             clear(dq);
             for step in 0..job.steps {
                 k.wait(turn);
-                pipeline.take_turn();
-                product_transposed(s, q, &memory.streamed(turn, 0u32));
+                start_scores(s, q, 0u32, &pipeline, jobs, turn, plan);
                 v.wait(turn);
-                product_transposed(dp, d_output, &memory.streamed(turn, 1u32));
-                pipeline.pass_turn();
+                start_scores(dp, d_output, 1u32, &pipeline, jobs, turn, plan);
                 await_products(1u32);
                 if step > 0 {
                     k.release(turn - 1);
@@ -222,12 +248,17 @@ pub fn hopper_query_gradient(
                     add_to_columns(s, memory.side(turn));
                 }
                 weights_by_row(s, exponents, work.rate);
+                v.wait(turn);
                 await_products(0u32);
                 v.release(turn);
                 gradient_by_row(s, dp, delta);
                 round_into(ds, dp);
                 add_product(dq, ds, &memory.streamed(turn, 0u32));
+
                 turn += 1;
+            }
+            if comptime!(!plan.holds_in_registers()) {
+                pipeline.held.release(jobs);
             }
             store_statistics(statistics, exponents, delta, row, &job, work);
             await_products(0u32);
@@ -273,16 +304,13 @@ pub fn hopper_key_gradient(
         Plan::sums("s", plan.columns),
         Plan::sums("dp", plan.columns)
     ));
-    let (p, ds) = comptime!((
-        Plan::operand("p", plan.columns),
-        Plan::operand("ds", plan.columns)
-    ));
+    // P and then dS pass through the same registers: there is no room for both.
+    let p = comptime!(Plan::operand("p", plan.columns));
     declare(dk);
     declare(dv);
     declare(s);
     declare(dp);
     declare(p);
-    declare(ds);
     let pipeline = Pipeline::new(plan);
     if pipeline.is_producer() {
         let maps = Maps::new(
@@ -324,7 +352,9 @@ pub fn hopper_key_gradient(
             clear(dv);
             for step in 0..job.steps {
                 q.wait(turn);
-                pipeline.take_turn();
+                if comptime!(!plan.gathered) {
+                    pipeline.take_turn();
+                } // TUNE
                 tile_product_transposed(
                     s,
                     &k,
@@ -340,31 +370,43 @@ pub fn hopper_key_gradient(
                     &memory.streamed(turn, 1u32),
                     plan.head_dim,
                 );
-                pipeline.pass_turn();
+                if comptime!(!plan.gathered) {
+                    pipeline.pass_turn();
+                } // TUNE
+
                 await_products(1u32);
                 if step > 0 {
                     q.release(turn - 1);
-                    d_output.release(turn - 1);
                 }
                 if job.tail != 0 {
-                    add_to_rows(s, job.tail_bias(step, row, work, plan));
+                    add_to_rows(s, tail_bias(memory.tail_counts(turn) + row, work.rate));
                 }
                 weights_by_column(s, memory.side(turn), work.rate);
                 round_into(p, s);
                 add_product(dv, p, &memory.streamed(turn, 1u32));
                 await_products(1u32);
                 gradient_by_column(s, dp, memory.side(turn));
-                round_into(ds, dp);
-                add_product(dk, ds, &memory.streamed(turn, 0u32));
+                d_output.wait(turn);
+                await_products(0u32);
+                round_into(p, dp);
+                add_product(dk, p, &memory.streamed(turn, 0u32));
+                d_output.release(turn);
                 turn += 1;
             }
             pipeline.held.release(jobs);
             await_products(0u32);
             if job.steps > 0 {
                 q.release(turn - 1);
-                d_output.release(turn - 1);
+            }
+            // Atomic sums take longer than the products. Taking turns at them lets one consumer
+            // multiply meanwhile.
+            if plan.gathered {
+                pipeline.take_turn();
             }
             targets.store(dk, dv, row, 0u32, &job, work, plan);
+            if plan.gathered {
+                pipeline.pass_turn();
+            }
             jobs += 1;
         }
     }

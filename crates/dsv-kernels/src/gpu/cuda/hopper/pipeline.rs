@@ -6,7 +6,7 @@ use super::WARPGROUP;
 use super::occupancy::one_cube_per_multiprocessor;
 use super::ptx::{barrier_arrive, barrier_init, barrier_wait, fence_shared, meet, set_registers};
 use crate::gpu::cuda::job::Job;
-use crate::gpu::cuda::plan::Plan;
+use crate::gpu::cuda::plan::{Pass, Plan};
 use crate::gpu::cuda::ptx::{load_shared_word, shuffle, store_shared};
 use crate::gpu::cuda::tile::{Memory, lane, plane};
 
@@ -130,18 +130,18 @@ impl Pipeline {
     }
 
     /// Three warpgroups start with 168 registers a unit; the producer passes most of its own on.
+    /// `wgmma` cannot use a unit's first 24, so the backward passes' 208 of operands need 240.
     pub fn share_registers(&self, #[comptime] producer: bool) {
+        let consumer = comptime!(if self.plan.pass == Pass::Forward {
+            232u32
+        } else {
+            240u32
+        });
         if comptime!(self.plan.consumers() > WARPGROUP) {
             if producer {
-                set_registers(
-                    "dec",
-                    comptime!(if self.plan.gathered { 40u32 } else { 24u32 }),
-                );
+                set_registers("dec", comptime!(504 - 2 * consumer));
             } else {
-                set_registers(
-                    "inc",
-                    comptime!(if self.plan.gathered { 232u32 } else { 240u32 }),
-                );
+                set_registers("inc", consumer);
             }
         }
     }

@@ -8,7 +8,7 @@ use super::pipeline::{Pipeline, Ring, loaders};
 use super::ptx::{barrier_expect, barrier_expect_copies, copy_box, copy_bytes};
 use crate::gpu::cuda::job::{Job, Work};
 use crate::gpu::cuda::plan::{PANEL_ROW, Pass, Plan};
-use crate::gpu::cuda::ptx::{shuffle, store_shared};
+use crate::gpu::cuda::ptx::{await_copies, shuffle, store_shared, store_shared_byte};
 use crate::gpu::cuda::results::Sources;
 use crate::gpu::cuda::tile::Tile;
 use crate::gpu::dims::NONE;
@@ -237,10 +237,18 @@ fn stream_queries(
             if UNIT_POS == 0 {
                 let (source, bytes) = (
                     statistics + u64::cast_from(job.padded_query(first, work)) * 8,
-                    comptime!(plan.side_bytes()),
+                    comptime!(plan.statistics_bytes()),
                 );
                 barrier_expect(ring.full(turn), bytes);
                 copy_bytes(pipeline.memory.side(turn), source, bytes, ring.full(turn));
+            }
+            if job.tail != 0 {
+                for row in range_stepped(UNIT_POS, plan.rows, comptime!(loaders(plan))) {
+                    store_shared_byte(
+                        pipeline.memory.tail_counts(turn) + row,
+                        job.tail_count(step, row, work, plan),
+                    );
+                }
             }
         }
         ring.publish(turn);
@@ -311,6 +319,6 @@ pub fn produce(
             },
         );
         pipeline.held.publish(jobs);
-        crate::gpu::cuda::ptx::await_copies();
+        await_copies();
     }
 }

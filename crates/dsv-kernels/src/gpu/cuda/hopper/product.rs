@@ -16,20 +16,15 @@ fn operation(sums: Registers) -> String {
     )
 }
 
-/// Describes a swizzled tile to `wgmma`, from `offset` bytes into it. Strides count 16 bytes.
+/// The low word of a tile's descriptor: its address and the size of a panel, both in 16 bytes.
 #[cube]
-fn descriptor(tile: &Tile, offset: u32) -> u64 {
-    const SWIZZLE_128: u64 = 1 << 62;
-    const EIGHT_ROWS: u64 = (8 * PANEL_ROW as u64 / 16) << 32;
-    let panel = comptime!((tile.rows * PANEL_ROW / 16) << 16);
-    u64::cast_from((tile.address >> 4) + (offset >> 4) + panel)
-        | comptime!(SWIZZLE_128 | EIGHT_ROWS)
+fn descriptor(tile: &Tile) -> u32 {
+    (tile.address >> 4) + comptime!((tile.rows * PANEL_ROW / 16) << 16)
 }
 
-/// The offset of a tile's columns `16 * step..16 * step + 16`.
-#[cube]
-fn columns(tile: &Tile, step: u32) -> u32 {
-    step / 4 * comptime!(tile.rows * PANEL_ROW) + step % 4 * 32
+/// The offset of columns `16 * step..16 * step + 16` in a tile of `rows`, in 16 bytes.
+fn columns(rows: u32, step: u32) -> u32 {
+    (step / 4 * rows * PANEL_ROW + step % 4 * 32) / 16
 }
 
 /// `sums = a · bᵀ`, with the warpgroup's 64 rows of `a` in registers.
@@ -42,7 +37,8 @@ pub fn product_transposed(#[comptime] sums: Registers, #[comptime] a: Registers,
         wgmma_registers(
             comptime!(operation(sums)),
             comptime!(a.list(4 * step, 4)),
-            descriptor(b, columns(b, step as u32)),
+            descriptor(b),
+            comptime!(columns(b.rows, step as u32)),
             flags,
         );
     }
@@ -65,8 +61,10 @@ pub fn tile_product_transposed(
         let flags = comptime!(format!("{}, 1, 1, 0, 0", step.min(1)));
         wgmma_shared(
             comptime!(operation(sums)),
-            descriptor(&own, columns(a, step)),
-            descriptor(b, columns(b, step)),
+            descriptor(&own),
+            comptime!(columns(a.rows, step)),
+            descriptor(b),
+            comptime!(columns(b.rows, step)),
             flags,
         );
     }
@@ -79,10 +77,11 @@ pub fn add_product(#[comptime] sums: Registers, #[comptime] a: Registers, b: &Ti
     wgmma_fence();
     #[unroll]
     for step in 0..comptime!(a.len / 4) {
-        let rows = descriptor(b, step as u32 * 16 * PANEL_ROW);
+        let rows = comptime!(step as u32 * PANEL_ROW);
         wgmma_registers(
             comptime!(operation(sums)),
             comptime!(a.list(4 * step, 4)),
+            descriptor(b),
             rows,
             comptime!("1, 1, 1, 1".to_string()),
         );

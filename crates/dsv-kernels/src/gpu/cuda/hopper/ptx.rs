@@ -2,11 +2,28 @@
 
 use cubecl::prelude::*;
 
+use crate::gpu::cuda::ptx::read;
+
+/// The high word of every tile's descriptor: the 128-byte swizzle, and 1,024 bytes to eight rows.
+const LAYOUT: u32 = 1 << 30 | (1024 / 16);
+
 /// `sums (+)= a · b` for a warpgroup, with `a` in shared memory. `operation` is the instruction up
-/// to its operands, and `flags` what follows them.
+/// to its operands, and `flags` what follows them. An operand is the low word of its descriptor,
+/// as a start and a constant offset: summed any earlier, each would hold two registers for good.
 #[cube]
-pub fn wgmma_shared(#[comptime] operation: String, a: u64, b: u64, #[comptime] flags: String) {
-    gpu_asm!("{operation}, {a}, {b}, {flags};", a = in(_) a, b = in(_) b);
+pub fn wgmma_shared(
+    #[comptime] operation: String,
+    a: u32,
+    #[comptime] a_offset: u32,
+    b: u32,
+    #[comptime] b_offset: u32,
+    #[comptime] flags: String,
+) {
+    gpu_asm!("{{ .reg .b32 low; .reg .b64 a, b;",
+        "add.u32 low, {a}, {a_offset}; mov.b64 a, {{low, {LAYOUT}}};",
+        "add.u32 low, {b}, {b_offset}; mov.b64 b, {{low, {LAYOUT}}};",
+        "{operation}, a, b, {flags}; }}",
+        a = in(_) read::<u32>(a), b = in(_) read::<u32>(b));
 }
 
 /// The same, with `a` in a list of registers.
@@ -14,10 +31,14 @@ pub fn wgmma_shared(#[comptime] operation: String, a: u64, b: u64, #[comptime] f
 pub fn wgmma_registers(
     #[comptime] operation: String,
     #[comptime] a: String,
-    b: u64,
+    b: u32,
+    #[comptime] b_offset: u32,
     #[comptime] flags: String,
 ) {
-    gpu_asm!("{operation}, {a}, {b}, {flags};", b = in(_) b);
+    gpu_asm!("{{ .reg .b32 low; .reg .b64 b;",
+        "add.u32 low, {b}, {b_offset}; mov.b64 b, {{low, {LAYOUT}}};",
+        "{operation}, {a}, b, {flags}; }}",
+        b = in(_) read::<u32>(b));
 }
 
 /// Orders earlier writes to registers before the products that follow.
@@ -45,31 +66,31 @@ pub fn set_registers(#[comptime] direction: &'static str, #[comptime] count: u32
 
 #[cube]
 pub fn barrier_init(barrier: u32, #[comptime] arrivals: u32) {
-    gpu_asm!("mbarrier.init.shared::cta.b64 [{barrier}], {arrivals};", barrier = in(_) barrier);
+    gpu_asm!("mbarrier.init.shared::cta.b64 [{barrier}], {arrivals};", barrier = in(_) read::<u32>(barrier));
 }
 
 #[cube]
 pub fn barrier_arrive(barrier: u32) {
-    gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{barrier}];", barrier = in(_) barrier);
+    gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{barrier}];", barrier = in(_) read::<u32>(barrier));
 }
 
 /// Keeps the barrier's phase open until `bytes` more have landed.
 #[cube]
 pub fn barrier_expect(barrier: u32, #[comptime] bytes: u32) {
-    gpu_asm!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [{barrier}], {bytes};", barrier = in(_) barrier);
+    gpu_asm!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [{barrier}], {bytes};", barrier = in(_) read::<u32>(barrier));
 }
 
 /// Keeps the barrier's phase open until this unit's 16-byte copies have landed.
 #[cube]
 pub fn barrier_expect_copies(barrier: u32) {
-    gpu_asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{barrier}];", barrier = in(_) barrier);
+    gpu_asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{barrier}];", barrier = in(_) read::<u32>(barrier));
 }
 
 /// Waits for the end of the barrier's phase of this parity.
 #[cube]
 pub fn barrier_wait(barrier: u32, parity: u32) {
     gpu_asm!("{{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [{barrier}], {parity}; @!done bra again; }}",
-        barrier = in(_) barrier, parity = in(_) parity);
+        barrier = in(_) read::<u32>(barrier), parity = in(_) read::<u32>(parity));
 }
 
 /// Lets TMA and `wgmma` see what ordinary instructions wrote to shared memory.
@@ -81,19 +102,19 @@ pub fn fence_shared() {
 /// Waits at (`sync`) or only counts towards (`arrive`) a numbered barrier of 256 units.
 #[cube]
 pub fn meet(#[comptime] how: &'static str, number: u32) {
-    gpu_asm!("bar.{how} {number}, 256;", number = in(_) number);
+    gpu_asm!("bar.{how} {number}, 256;", number = in(_) read::<u32>(number));
 }
 
 /// Starts a TMA copy of the box at (`column`, `row`, `head`).
 #[cube]
 pub fn copy_box(target: u32, map: u64, column: u32, row: u32, head: u32, barrier: u32) {
     gpu_asm!("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [{target}], [{map}, {{{column}, {row}, {head}}}], [{barrier}];",
-        target = in(_) target, map = in(_) map, column = in(_) column, row = in(_) row, head = in(_) head, barrier = in(_) barrier);
+        target = in(_) read::<u32>(target), map = in(_) read::<u64>(map), column = in(_) read::<u32>(column), row = in(_) read::<u32>(row), head = in(_) read::<u32>(head), barrier = in(_) read::<u32>(barrier));
 }
 
 /// Starts a TMA copy of plain bytes.
 #[cube]
 pub fn copy_bytes(target: u32, source: u64, #[comptime] bytes: u32, barrier: u32) {
     gpu_asm!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{target}], [{source}], {bytes}, [{barrier}];",
-        target = in(_) target, source = in(_) source, barrier = in(_) barrier);
+        target = in(_) read::<u32>(target), source = in(_) read::<u64>(source), barrier = in(_) read::<u32>(barrier));
 }

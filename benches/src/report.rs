@@ -1,0 +1,106 @@
+//! The results, as JSON and as a Markdown table.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use anyhow::Context;
+use burn::tensor::Device;
+use dsv_kernels::KernelPath;
+use serde::Serialize;
+
+use crate::case::Case;
+use crate::peers::Peer;
+use crate::workload::Measured;
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    pub device: String,
+    kernel_path: String,
+    peers: Option<String>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    #[serde(flatten)]
+    pub case: Case,
+    #[serde(flatten)]
+    pub measured: Measured,
+    pub peer_ms: BTreeMap<Peer, f64>,
+    /// How many times as fast as cuDNN's dense attention.
+    ratio: Option<f64>,
+}
+
+impl Report {
+    pub fn new(device: &Device, peers: Option<String>) -> Self {
+        let name = device
+            .identity()
+            .map(|identity| identity.name)
+            .unwrap_or_default();
+        Self {
+            version: 1,
+            device: name,
+            kernel_path: KernelPath::fastest(device).to_string(),
+            peers,
+            rows: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, case: &Case, measured: Measured, peer_ms: BTreeMap<Peer, f64>) {
+        let ratio = peer_ms.get(&Peer::Cudnn).map(|dense| dense / measured.ms);
+        self.rows.push(Row {
+            case: *case,
+            measured,
+            peer_ms,
+            ratio,
+        });
+    }
+
+    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
+        std::fs::write(path, serde_json::to_string_pretty(self)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{}; {}; {}\n",
+            self.device,
+            self.kernel_path,
+            self.peers.as_deref().unwrap_or("no peers")
+        )?;
+        writeln!(
+            f,
+            "| Case | Density | dsv, ms | Selection, ms | cuDNN, ms | FlashAttention-2, ms | FlexAttention, ms | Times cuDNN | Extra MiB |"
+        )?;
+        writeln!(f, "|{}", "---|".repeat(9))?;
+        let cell =
+            |value: Option<f64>| value.map_or_else(String::new, |value| format!("{value:.2}"));
+        for Row {
+            case,
+            measured,
+            peer_ms,
+            ratio,
+        } in &self.rows
+        {
+            let [cudnn, flash2, flex] = [Peer::Cudnn, Peer::Flash2, Peer::Flex]
+                .map(|peer| cell(peer_ms.get(&peer).copied()));
+            let Measured {
+                actual_density,
+                ms,
+                selection_ms,
+                extra_mib,
+            } = *measured;
+            let (selection, ratio) = (cell(selection_ms), cell(*ratio));
+            writeln!(
+                f,
+                "| {case} | {actual_density:.3} | {ms:.2} | {selection} | {cudnn} | {flash2} | {flex} | {ratio} | {extra_mib:.0} |"
+            )?;
+        }
+        Ok(())
+    }
+}
