@@ -24,6 +24,9 @@ pub enum Error {
     /// The request is valid, but this device cannot run that path.
     #[error("this device cannot run the kernel path \"{0}\"")]
     Unavailable(KernelPath),
+    /// A result could not be read back.
+    #[error("the device failed: {0}")]
+    Device(String),
 }
 
 impl Error {

@@ -60,10 +60,13 @@ impl Selection {
 
     /// Reads the selection back: each group's units in ascending order, by batch item, then head,
     /// then group.
-    pub fn to_lists(&self) -> Vec<Vec<usize>> {
-        let words: Vec<i32> = self.bits.to_data().iter().collect();
+    pub fn to_lists(&self) -> Result<Vec<Vec<usize>>, Error> {
+        let words: Vec<i32> = self
+            .bits
+            .try_to_vec_as()
+            .map_err(|error| Error::Device(error.to_string()))?;
         let lines = words.chunks(self.pattern.words(self.sizes[3]));
-        lines.map(|line| set_bits(line).collect()).collect()
+        Ok(lines.map(|line| set_bits(line).collect()).collect())
     }
 
     /// The selection's grain.

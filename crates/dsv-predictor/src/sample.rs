@@ -83,7 +83,7 @@ impl Sample {
     /// The mean share of the sampled attention that falls on the keys of `selection`, which must be
     /// for the same tensors and pattern. The tail is not counted.
     pub fn recall(&self, selection: &Selection) -> Result<f32, Error> {
-        let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists());
+        let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists()?);
         let mass: Vec<f32> = self.mass.to_data().iter().collect();
         let (mut recalled, groups) = (0.0, lists.len() / (batch * heads));
         for (line, mass) in mass.chunks(units).enumerate() {

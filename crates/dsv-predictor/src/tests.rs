@@ -110,8 +110,10 @@ fn the_profile_and_the_sample_agree_with_the_whole_attention_matrix() {
             .reshape([HEADS * 32, 64, 32, 64])
             .sum_dim(3)
             .mean_dim(1);
-        let (by_tile, lists): (Vec<f32>, _) =
-            (by_tile.into_data().iter().collect(), selection.to_lists());
+        let (by_tile, lists): (Vec<f32>, _) = (
+            by_tile.into_data().iter().collect(),
+            selection.to_lists().unwrap(),
+        );
         let mut total = 0.0;
         for (index, head) in profile.blocks()[0].iter().enumerate() {
             let (mut recall, mut best) = (0.0, 0.0);

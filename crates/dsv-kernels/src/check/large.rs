@@ -18,7 +18,7 @@ pub fn many_jobs(device: &Device, path: KernelPath, report: &mut impl FnMut(Outc
     for (unit, tail, budgets) in [
         (Unit::Tile128, false, [0.0, 0.3]),
         (Unit::Tile128, true, [0.2, 0.7]),
-        (Unit::Key, true, [0.1, 0.4]),
+        (Unit::Key, true, [0.1, 0.7]),
     ] {
         let sparse = Some((
             Pattern::new(128, unit)

@@ -67,7 +67,6 @@ pub fn paths(device: &Device) -> Vec<KernelPath> {
 /// Runs the cases, and reports each as it ends.
 pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
     let paths = KernelPath::available(device);
-    let paths = std::env::var("DSV_PATH").map_or(paths, |i| &paths[i.parse().unwrap()..][..1]); // TUNE
     if depth == Depth::Large {
         for &path in paths {
             large::many_jobs(device, path, &mut report);
@@ -115,6 +114,8 @@ fn upload(values: &[f32], shape: [usize; 4], device: &Device, dtype: DType) -> T
 }
 
 fn download<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f64>, String> {
+    // A failed kernel is an error here, where reading the bytes would panic.
+    tensor.device().sync().map_err(|error| error.to_string())?;
     let data = tensor.try_into_data().map_err(|error| error.to_string())?;
     Ok(data.iter().collect())
 }

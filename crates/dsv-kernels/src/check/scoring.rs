@@ -185,7 +185,13 @@ impl Case {
         let lines = self.exact_scores(q, k, |row| {
             self.runs[1].min(self.keys - row * self.runs[1]) as f64
         });
-        for (line, (chosen, scores)) in selection.to_lists().iter().zip(&lines).enumerate() {
+        for (line, (chosen, scores)) in selection
+            .to_lists()
+            .map_err(|error| error.to_string())?
+            .iter()
+            .zip(&lines)
+            .enumerate()
+        {
             let wanted = self
                 .pattern
                 .units_within(budgets[line * HEADS / lines.len()], self.keys);

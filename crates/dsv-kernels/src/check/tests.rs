@@ -92,7 +92,8 @@ fn random_cases(device: &Device, cases: u32, head_dims: &[usize]) {
     )
         .prop_map(
             |(batch, queries, keys, head_dim, sparse, logits, seed)| attention::Case {
-                batch,
+                // The largest errors of only a few queries differ twofold by chance.
+                batch: batch.max(32 / queries),
                 queries,
                 keys,
                 head_dim,

@@ -99,10 +99,7 @@ fn launch_all(like: &CubeTensor, path: KernelPath) {
         .chain([portable])
     {
         let pattern = Pattern::new(group, unit).unwrap().with_tail(true);
-        if path.serving(pattern, head_dim) != path
-            || std::env::var_os("DSV_ONE").is_some() && head_dim != 128
-        {
-            // TUNE
+        if path.serving(pattern, head_dim) != path {
             continue;
         }
         let selected = Some(Totals {
@@ -198,9 +195,6 @@ fn the_generated_cuda_compiles_for_ampere_and_hopper() {
 
     let mut faults = Vec::new();
     for (path, architecture, shared_limit) in SHARED_LIMITS {
-        if std::env::var_os("DSV_ONE").is_some() && path == KernelPath::Mma {
-            continue;
-        } // TUNE
         let mut properties = client.properties().clone();
         properties.hardware.max_shared_memory_size = shared_limit;
         cubecl_cpp::register_supported_types(&mut properties);

@@ -9,8 +9,8 @@ use crate::gpu::lists::Lists;
 use crate::gpu::tail::unselected;
 use crate::problem::Problem;
 
-/// The number of jobs in a pass.
-pub fn count(plan: Plan, problem: &Problem) -> usize {
+/// The number of jobs in a pass, when `wave` of them run at the same time.
+pub fn count(plan: Plan, problem: &Problem, wave: usize) -> usize {
     let Problem {
         heads,
         queries,
@@ -20,15 +20,18 @@ pub fn count(plan: Plan, problem: &Problem) -> usize {
         ..
     } = *problem;
     let (rows, groups) = (plan.rows as usize, pattern.groups(queries));
-    let tail = pattern.runs(keys).div_ceil(rows);
-    heads
-        * match (plan.pass, selected) {
-            (Pass::KeyGradient, Some(totals)) if plan.gathered => {
-                tail + groups * totals.widest.div_ceil(rows)
-            }
-            (Pass::KeyGradient, _) => tail + pattern.units(keys) * pattern.unit().keys() / rows,
-            _ => groups * pattern.group() / rows,
+    let tail = if plan.pass == Pass::KeyGradient {
+        heads * pattern.runs(keys).div_ceil(rows)
+    } else {
+        0
+    };
+    tail + match (plan.pass, selected) {
+        (Pass::KeyGradient, Some(totals)) if plan.gathered => {
+            (heads * groups).next_multiple_of(wave) * totals.widest.div_ceil(rows)
         }
+        (Pass::KeyGradient, _) => heads * pattern.units(keys) * pattern.unit().keys() / rows,
+        _ => heads * groups * pattern.group() / rows,
+    }
 }
 
 /// What every job of a launch shares.
@@ -38,6 +41,8 @@ pub struct Work {
     pub lists: Lists,
     pub bits: Box<[u32]>,
     pub jobs: u32,
+    /// Jobs that run at the same time: one a multiprocessor.
+    pub wave: u32,
     /// The scale of Q·K, times log2(e).
     pub rate: f32,
 }
@@ -152,19 +157,23 @@ impl Job {
             job.tail = 1;
             job.count = dims.groups;
         } else if plan.gathered {
-            // Neighbouring jobs take the same stretch of each group's list, so that their atomic
-            // sums fall on nearby keys, in cache.
+            // A wave of groups goes through its lists side by side, so the keys that they add to
+            // are near each other and in cache, and each multiprocessor stays with one group.
             let (rest, stretches) = (
                 index - dims.heads * tail_jobs,
                 dims.widest.div_ceil(plan.rows),
             );
-            job.head = rest / dims.groups / stretches;
-            job.offset = rest % dims.groups;
-            let (line, skipped) = (
-                job.head * dims.groups + job.offset,
-                rest / dims.groups % stretches * plan.rows,
+            let (wanted, lines) = (
+                rest / work.wave / stretches * work.wave + rest % work.wave,
+                dims.heads * dims.groups,
             );
-            let listed = work.lists.count(line);
+            let (line, skipped) = (
+                min(wanted, lines - 1),
+                rest / work.wave % stretches * plan.rows,
+            );
+            let listed = select(wanted < lines, work.lists.count(line), 0u32);
+            job.head = line / dims.groups;
+            job.offset = line % dims.groups;
             job.first = work.lists.offset(line) + skipped;
             job.held = min(listed - min(listed, skipped), plan.rows);
             job.count = u32::cast_from(job.held > 0);

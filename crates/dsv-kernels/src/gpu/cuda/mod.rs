@@ -17,7 +17,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::dims::dims;
-use super::launch::{buffer, empty, launch, zeros};
+use super::launch::{buffer, empty, launch, multiprocessors, zeros};
 use super::lists::Expanded;
 use super::{Inputs, KeyGradients, Upstream};
 use hopper::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
@@ -35,6 +35,7 @@ struct Launch<'a> {
     lists: &'a Expanded,
     plan: Plan,
     jobs: usize,
+    wave: usize,
 }
 
 /// Runs a pass on its plan's kernel. Both kernels take the same `$arg`s.
@@ -67,12 +68,14 @@ impl<'a> Launch<'a> {
             &inputs.problem,
             inputs.q.client.properties().hardware.max_shared_memory_size,
         );
+        let wave = multiprocessors(&inputs.q.client);
         Self {
             inputs,
             upstream,
             lists,
             plan,
-            jobs: job::count(plan, &inputs.problem),
+            jobs: job::count(plan, &inputs.problem, wave),
+            wave,
         }
     }
 
@@ -103,6 +106,7 @@ impl<'a> Launch<'a> {
             self.lists.arg(),
             buffer(bits),
             self.jobs as u32,
+            self.wave as u32,
             rate,
         )
     }

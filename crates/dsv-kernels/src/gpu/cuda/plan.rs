@@ -28,8 +28,6 @@ pub struct Plan {
     /// Buffers for the streamed tiles, and for the held ones.
     pub stages: u32,
     pub held_stages: u32,
-    /// Whether two consumer warpgroups take turns at the tensor cores.
-    pub turns: bool,
 }
 
 /// Bytes in a row of a tile's panel: 64 values.
@@ -51,7 +49,7 @@ impl Plan {
         let (rows, columns, stages, held_stages) = match (hopper, pass) {
             (true, Pass::Forward) => (group, tile, 3, 1),
             (true, Pass::QueryGradient) => (group, 64, 4, if head_dim == 64 { 2 } else { 1 }),
-            (true, Pass::KeyGradient) => (tile, 64, 3, 2),
+            (true, Pass::KeyGradient) => (tile, 64, if gathered { 2 } else { 3 }, 2),
             (false, Pass::Forward) if head_dim <= 128 => (group, 64, 2, 1),
             (false, Pass::KeyGradient) => {
                 (64, group.min(if head_dim <= 128 { 64 } else { 32 }), 2, 1)
@@ -67,17 +65,7 @@ impl Plan {
             columns,
             stages,
             held_stages,
-            turns: pass == Pass::Forward || gathered,
         };
-        if let Some(v) = std::env::var(format!("DSV_{pass:?}"))
-            .ok()
-            .filter(|_| hopper)
-        {
-            // TUNE
-            let v: Vec<u32> = v.split(',').map(|x| x.parse().unwrap()).collect();
-            (plan.columns, plan.stages, plan.held_stages, plan.turns) =
-                (v[0], v[1], v[2], v[3] != 0);
-        }
         // Cards with 99 KiB of shared memory need narrower steps for the widest heads.
         if !hopper && plan.shared_bytes() as usize > shared_limit {
             plan.columns /= 2;

@@ -124,7 +124,7 @@ pub fn global_address(buffer: &[u32]) -> u64 {
     address
 }
 
-/// Reserves the cube's shared memory, aligned for swizzled tiles, and returns its address.
+/// Reserves shared memory, aligned for swizzled tiles, and returns its address.
 #[cube]
 pub fn reserve_shared(#[comptime] bytes: u32) -> u32 {
     let memory = Shared::<[u32]>::new_aligned_slice(comptime!(bytes as usize / 4), 1024usize);
@@ -165,6 +165,14 @@ pub fn load_shared_byte(address: u32) -> u32 {
 #[cube]
 pub fn store_shared_byte(address: u32, byte: u32) {
     gpu_asm!("st.shared.u8 [{address}], {byte};", address = in(_) read::<u32>(address), byte = in(_) read::<u32>(byte));
+}
+
+/// Adds 1 atomically, if `wanted`. Lanes that name the same word cost one access together.
+#[cube]
+pub fn count_in_shared(address: u32, wanted: bool) {
+    let flag = u32::cast_from(wanted);
+    gpu_asm!("{{ .reg .pred wanted; setp.ne.u32 wanted, {flag}, 0; @wanted red.shared.add.u32 [{address}], 1; }}",
+        address = in(_) read::<u32>(address), flag = in(_) read::<u32>(flag));
 }
 
 #[cube]

@@ -7,7 +7,7 @@ use super::job::{Job, Work};
 use super::plan::Plan;
 use super::ptx::{Registers, global_address};
 use super::softmax::{Softmax, statistics_index};
-use super::sums::{Halves, add_row, row_of, store_row};
+use super::sums::{Halves, add_rows, row_of, row_pair, store_row};
 use super::tile::lane;
 use crate::gpu::dims::{LOWEST, NONE};
 
@@ -130,28 +130,18 @@ impl KeyTargets {
         );
         #[unroll]
         for half in 0..2usize {
-            let place = job.held_row(row + row_of(half), work, plan);
-            let element = u64::cast_from(place * plan.head_dim + column);
             if plan.gathered {
-                add_row(
-                    dv,
-                    half,
-                    1.0f32,
-                    values + element * 4,
-                    place != NONE,
-                    plan.hopper,
-                );
-                add_row(
-                    dk,
-                    half,
-                    work.dims.scale,
-                    keys + element * 4,
-                    place != NONE,
-                    plan.hopper,
-                );
+                let mut places = Array::<u32>::new(2usize);
+                places[0] = job.held_row(row + row_pair(half), work, plan);
+                places[1] = job.held_row(row + row_pair(half) + 1, work, plan);
+                let offset = u64::cast_from(4 * column);
+                add_rows(dv, half, 1.0f32, values + offset, &places, plan);
+                add_rows(dk, half, work.dims.scale, keys + offset, &places, plan);
             } else {
-                store_row(dv, half, 1.0f32, values + element * 2, place != NONE);
-                store_row(dk, half, work.dims.scale, keys + element * 2, place != NONE);
+                let place = job.held_row(row + row_of(half), work, plan);
+                let offset = u64::cast_from(place * plan.head_dim + column) * 2;
+                store_row(dv, half, 1.0f32, values + offset, place != NONE);
+                store_row(dk, half, work.dims.scale, keys + offset, place != NONE);
             }
         }
     }

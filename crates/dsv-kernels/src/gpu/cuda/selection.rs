@@ -1,7 +1,7 @@
 //! Scoring and exact top-k on tensor cores, for bf16 rows of 16 columns.
 //!
 //! A cube takes eight lines and stores no score at all: it computes them anew in each pass, one for
-//! the softmax denominators, three for a radix select and one to write the bitmap. Each product has
+//! the softmax denominators, three for a radix select and one to settle the last ties. Each product has
 //! 16 units as its rows and one proxy of the eight lines as its columns, so a lane sums over proxies
 //! and over a unit's rows in its own registers.
 
@@ -10,7 +10,10 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::ptx::{Words, exp2, log2, mma_values, shuffle};
+use super::ptx::{
+    Words, count_in_shared, exp2, load_shared_word, log2, mma_values, reserve_shared, shuffle,
+    store_shared,
+};
 use super::tile::{lane, plane};
 use crate::gpu::dims::LOWEST;
 use crate::gpu::launch::{CUBE, buffer, empty, launch, upload};
@@ -285,16 +288,21 @@ fn log_sum(a: f32, b: f32) -> f32 {
     max(a, b) + log2(1.0 + exp2(-(a - b).abs()))
 }
 
+#[cube]
+fn bin(histogram: u32, line: u32, digit: u32) -> u32 {
+    histogram + 4 * (line * HISTOGRAM_STRIDE + digit)
+}
+
 /// A plane finds the next digit of its line's threshold, and clears the line's histogram.
 #[cube]
-fn refine(histogram: &[Atomic<u32>], thresholds: &mut [u32], missing: &mut [u32], shift: u32) {
+fn refine(histogram: u32, thresholds: &mut [u32], missing: &mut [u32], shift: u32) {
     let (line, wanted) = (plane() as usize, missing[plane() as usize]);
     let mut above = 0u32;
     sync_plane();
     for round in 0..DIGITS / 32 {
         let digit = DIGITS - 1 - (round * 32 + lane());
-        let own = histogram[(plane() * HISTOGRAM_STRIDE + digit) as usize].load();
-        histogram[(plane() * HISTOGRAM_STRIDE + digit) as usize].store(0u32);
+        let own = load_shared_word(bin(histogram, plane(), digit));
+        store_shared::<u32>(bin(histogram, plane(), digit), 0u32);
         let through = above + plane_inclusive_sum(own);
         if (through - own < wanted || digit == DIGITS - 1) && through >= wanted {
             thresholds[line] |= digit << shift;
@@ -317,12 +325,11 @@ fn join(bits: u32) -> u32 {
 
 #[cube(launch_unchecked, create_dummy_kernel)]
 fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut [u32], words: u32) {
-    let histogram =
-        Shared::<[Atomic<u32>]>::new_slice(comptime!((LINES * HISTOGRAM_STRIDE) as usize));
+    let histogram = reserve_shared(comptime!(4 * LINES * HISTOGRAM_STRIDE));
     let mut thresholds = Shared::<[u32]>::new_slice(LINES as usize);
     let mut missing = Shared::<[u32]>::new_slice(LINES as usize);
     for i in range_stepped(UNIT_POS, LINES * HISTOGRAM_STRIDE, CUBE) {
-        histogram[i as usize].store(0u32);
+        store_shared::<u32>(histogram + 4 * i, 0u32);
     }
     if UNIT_POS < LINES {
         thresholds[UNIT_POS as usize] = 0;
@@ -333,50 +340,61 @@ fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut 
 
     // One loop for all passes, so that each sees the scores from the same instructions.
     for pass in 0..4u32 {
-        let (writing, known) = (pass == 3, 30 - pass * DIGIT_BITS);
+        let (counting, writing, known) = (pass < 3, pass >= 2, 30 - pass * DIGIT_BITS);
+        let next = known - min(known, DIGIT_BITS);
         let mut cuts = Array::<u32>::new(2usize);
         cuts[0] = thresholds[own_line(0usize) as usize];
         cuts[1] = thresholds[own_line(1usize) as usize];
-        for word in range_stepped(plane(), words, LINES) {
-            let scores = rows.scores(word, &proxies, &exponents);
-            #[unroll]
-            for side in 0..2usize {
-                let (line, cut) = (own_line(side), cuts[side]);
-                let mut higher = 0u32;
-                let mut equal = 0u32;
+        for round in 0..words.div_ceil(32 * LINES) {
+            // The last pass skips the words that the one before it left without a tie.
+            let first = 32 * LINES * round + plane();
+            let mut open = u32::cast_from(first + LINES * lane() < words);
+            if open != 0 && !counting {
+                open = 0;
                 #[unroll]
-                for i in 0..4usize {
-                    let (score, bit) = (scores[2 * i + side], comptime!(1u32 << (8 * i)));
-                    let exists = 32 * word + lane() / 4 + comptime!(8 * i as u32) < rows.units;
-                    if writing {
-                        higher |= select(exists && score > cut, bit, 0u32);
-                        equal |= select(exists && score == cut, bit, 0u32);
-                    } else if exists && (score ^ cut) >> known == 0 {
-                        histogram[(line * HISTOGRAM_STRIDE
-                            + (score >> (known - DIGIT_BITS)) % DIGITS)
-                            as usize]
-                            .fetch_add(1u32);
-                    }
+                for line in 0..LINES {
+                    let last = min(rows.line(line), rows.lines - 1);
+                    open |= tied[((rows.head() * rows.lines + last) * words
+                        + first
+                        + LINES * lane()) as usize];
                 }
-                if writing {
-                    let (all_higher, all_equal) = (join(higher), join(equal));
-                    if lane() < 4 && rows.line(line) < rows.lines {
-                        let place =
-                            ((rows.head() * rows.lines + rows.line(line)) * words + word) as usize;
-                        bits[place] = all_higher;
-                        tied[place] = all_equal;
+            }
+            let mut remaining = plane_ballot(open != 0).extract(0usize);
+            while remaining != 0 {
+                let word = first + LINES * remaining.trailing_zeros();
+                remaining &= remaining - 1;
+                let scores = rows.scores(word, &proxies, &exponents);
+                #[unroll]
+                for side in 0..2usize {
+                    let (line, cut) = (own_line(side), cuts[side] >> known);
+                    let mut higher = 0u32;
+                    let mut equal = 0u32;
+                    #[unroll]
+                    for i in 0..4usize {
+                        let (score, bit) = (scores[2 * i + side], comptime!(1u32 << (8 * i)));
+                        let exists = 32 * word + lane() / 4 + comptime!(8 * i as u32) < rows.units;
+                        higher |= select(exists && score >> known > cut, bit, 0u32);
+                        equal |= select(exists && score >> known == cut, bit, 0u32);
+                        count_in_shared(
+                            bin(histogram, line, (score >> next) % DIGITS),
+                            counting && equal & bit != 0,
+                        );
+                    }
+                    if writing {
+                        let (all_higher, all_equal) = (join(higher), join(equal));
+                        if lane() < 4 && rows.line(line) < rows.lines {
+                            let place = ((rows.head() * rows.lines + rows.line(line)) * words
+                                + word) as usize;
+                            bits[place] = all_higher;
+                            tied[place] = all_equal;
+                        }
                     }
                 }
             }
         }
         sync_cube();
-        if !writing {
-            refine(
-                &histogram,
-                &mut thresholds,
-                &mut missing,
-                known - DIGIT_BITS,
-            );
+        if counting {
+            refine(histogram, &mut thresholds, &mut missing, next);
             sync_cube();
         }
     }

@@ -5,8 +5,10 @@
 
 use cubecl::prelude::*;
 
+use super::plan::Plan;
 use super::ptx::{self, Registers, Words, get, set};
 use super::tile::lane;
+use crate::gpu::dims::NONE;
 
 /// One value for each of a lane's two rows.
 pub type Halves = Vector<f32, Const<2>>;
@@ -140,7 +142,7 @@ pub fn store_row(
         trade::<u32>(&mut words, 2usize, 3usize, 1u32, lane);
         trade::<u32>(&mut words, 0usize, 2usize, 2u32, lane);
         trade::<u32>(&mut words, 1usize, 3usize, 2u32, lane);
-        let chunk: Words = quad::<u32>(&words);
+        let chunk: Words = quad::<u32>(&words, 0usize);
         if present {
             ptx::store_global(
                 row + u64::cast_from(span as u32 * 64 + lane % 4 * 16),
@@ -150,43 +152,60 @@ pub fn store_row(
     }
 }
 
-/// As [`store_row`], but adds to a row of f32 atomically.
+/// The two neighbouring rows, of the plane's 16, that this lane adds to for `half`.
 #[cube]
-pub fn add_row(
+pub fn row_pair(#[comptime] half: usize) -> u32 {
+    row_of(half) & !1u32
+}
+
+/// Adds the rows `half`, scaled, to rows of f32 atomically. `places` are those of this lane's
+/// [`row_pair`] in `matrix`, or `NONE`. Lanes first trade values, so that eight of them fill a
+/// 128-byte line, which the cache sums faster than two halves.
+#[cube]
+pub fn add_rows(
     #[comptime] sums: Registers,
     #[comptime] half: usize,
     scale: f32,
-    row: u64,
-    present: bool,
-    #[comptime] hopper: bool,
+    matrix: u64,
+    places: &Array<u32>,
+    #[comptime] plan: Plan,
 ) {
     let lane = ptx::fresh_lane();
+    let start = matrix + u64::cast_from(lane / 4 % 2 * 64 + lane % 2 * 32 + lane % 4 / 2 * 16);
     #[unroll]
-    for span in 0..comptime!(sums.len / 8) {
-        let mut values = Array::<f32>::new(4usize);
+    for line in 0..comptime!(sums.len / 16) {
+        let mut values = Array::<f32>::new(8usize);
+        #[unroll]
+        for i in 0..8usize {
+            values[i] = get(sums, comptime!(16 * line + 4 * (i / 2) + 2 * half + i % 2)) * scale;
+        }
         #[unroll]
         for i in 0..4usize {
-            values[i] = get(sums, comptime!(8 * span + 4 * (i / 2) + 2 * half + i % 2)) * scale;
+            let low = comptime!(i / 2 * 4 + i % 2);
+            trade::<f32>(&mut values, low, comptime!(low + 2), 1u32, lane);
         }
-        trade::<f32>(&mut values, 0usize, 2usize, 1u32, lane);
-        trade::<f32>(&mut values, 1usize, 3usize, 1u32, lane);
-        let column = span as u32 * 16 + lane % 2 * 8 + lane % 4 / 2 * 4;
-        if present {
-            ptx::add_global(
-                row + u64::cast_from(column * 4),
-                quad::<f32>(&values),
-                hopper,
-            );
+        #[unroll]
+        for i in 0..4usize {
+            trade::<f32>(&mut values, i, comptime!(i + 4), 4u32, lane);
+        }
+        #[unroll]
+        for row in 0..2usize {
+            let offset = u64::cast_from(places[row]) * comptime!(4 * plan.head_dim as u64)
+                + comptime!(128 * line as u64);
+            let four = quad::<f32>(&values, comptime!(4 * row));
+            if places[row] != NONE {
+                ptx::add_global(start + offset, four, plan.hopper);
+            }
         }
     }
 }
 
 #[cube]
-fn quad<T: Numeric>(values: &Array<T>) -> Vector<T, Const<4>> {
+fn quad<T: Numeric>(values: &Array<T>, #[comptime] first: usize) -> Vector<T, Const<4>> {
     let mut quad = Vector::<T, Const<4>>::empty();
     #[unroll]
     for i in 0..4usize {
-        quad.insert(i, values[i]);
+        quad.insert(i, values[first + i]);
     }
     quad
 }

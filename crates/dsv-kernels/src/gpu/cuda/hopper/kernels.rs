@@ -333,7 +333,9 @@ pub fn hopper_key_gradient(
         );
     } else {
         pipeline.share_registers(false);
-        pipeline.start_turns();
+        if plan.gathered {
+            pipeline.start_turns();
+        }
         let (memory, q, d_output, row) = (
             &pipeline.memory,
             &pipeline.first,
@@ -352,9 +354,6 @@ pub fn hopper_key_gradient(
             clear(dv);
             for step in 0..job.steps {
                 q.wait(turn);
-                if comptime!(!plan.gathered) {
-                    pipeline.take_turn();
-                } // TUNE
                 tile_product_transposed(
                     s,
                     &k,
@@ -370,9 +369,6 @@ pub fn hopper_key_gradient(
                     &memory.streamed(turn, 1u32),
                     plan.head_dim,
                 );
-                if comptime!(!plan.gathered) {
-                    pipeline.pass_turn();
-                } // TUNE
 
                 await_products(1u32);
                 if step > 0 {

@@ -18,7 +18,6 @@ pub use kernels::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
 
 use super::Launch;
 use super::plan::Plan;
-use crate::gpu::launch::multiprocessors;
 
 /// Units in a warpgroup.
 const WARPGROUP: u32 = 128;
@@ -28,7 +27,7 @@ const BOX: u32 = 64;
 
 /// The cubes of a launch, and the units of each.
 pub fn shape(launch: &Launch) -> (CubeCount, u32) {
-    let cubes = launch.jobs.min(multiprocessors(&launch.inputs.q.client));
+    let cubes = launch.jobs.min(launch.wave);
     (
         CubeCount::new_1d(cubes as u32),
         WARPGROUP + launch.plan.consumers(),

@@ -4,7 +4,10 @@ use cubecl::prelude::*;
 
 use super::WARPGROUP;
 use super::occupancy::one_cube_per_multiprocessor;
-use super::ptx::{barrier_arrive, barrier_init, barrier_wait, fence_shared, meet, set_registers};
+use super::ptx::{
+    barrier_arrive, barrier_arrive_after_copies, barrier_init, barrier_wait, fence_shared, meet,
+    set_registers,
+};
 use crate::gpu::cuda::job::Job;
 use crate::gpu::cuda::plan::{Pass, Plan};
 use crate::gpu::cuda::ptx::{load_shared_word, shuffle, store_shared};
@@ -26,7 +29,8 @@ pub struct Ring {
     address: u32,
     #[cube(comptime)]
     stages: u32,
-    /// Whether ordinary copies may have filled the buffers.
+    /// Whether 16-byte copies may fill the buffers. Then each loader arrives a second time, once
+    /// its copies have landed.
     #[cube(comptime)]
     gathered: bool,
 }
@@ -41,7 +45,10 @@ impl Ring {
     ) -> Ring {
         let address = memory.base + comptime!(plan.control_offset() + number * RING_BYTES);
         if UNIT_POS < stages {
-            barrier_init(address + 16 * UNIT_POS, comptime!(loaders(plan)));
+            barrier_init(
+                address + 16 * UNIT_POS,
+                comptime!(loaders(plan) * if plan.gathered { 2 } else { 1 }),
+            );
             barrier_init(
                 address + 16 * UNIT_POS + 8,
                 comptime!(plan.consumers() / 32),
@@ -66,6 +73,9 @@ impl Ring {
 
     /// The producer has started every load of this turn.
     pub fn publish(&self, turn: u32) {
+        if comptime!(self.gathered) {
+            barrier_arrive_after_copies(self.full(turn));
+        }
         barrier_arrive(self.full(turn));
     }
 
@@ -156,16 +166,16 @@ impl Pipeline {
         plane() * 16 - 64
     }
 
-    /// Two consumers take turns to start their products, so that one's softmax runs under the
-    /// other's products. The second consumer passes once before the first turn.
+    /// Two consumers can take turns at one part of their work, which keeps them out of step, so
+    /// that one multiplies while the other does not. The second passes once before the first turn.
     pub fn take_turn(&self) {
-        if comptime!(self.plan.consumers() > WARPGROUP && self.plan.turns) {
+        if comptime!(self.plan.consumers() > WARPGROUP) {
             meet("sync", self.warpgroup);
         }
     }
 
     pub fn pass_turn(&self) {
-        if comptime!(self.plan.consumers() > WARPGROUP && self.plan.turns) {
+        if comptime!(self.plan.consumers() > WARPGROUP) {
             meet("arrive", 3 - self.warpgroup);
         }
     }

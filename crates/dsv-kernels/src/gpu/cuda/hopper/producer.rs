@@ -5,7 +5,7 @@ use cubecl_cpp::cuda::ptx::tensor_map_address;
 
 use super::BOX;
 use super::pipeline::{Pipeline, Ring, loaders};
-use super::ptx::{barrier_expect, barrier_expect_copies, copy_box, copy_bytes};
+use super::ptx::{barrier_expect, copy_box, copy_bytes};
 use crate::gpu::cuda::job::{Job, Work};
 use crate::gpu::cuda::plan::{PANEL_ROW, Pass, Plan};
 use crate::gpu::cuda::ptx::{await_copies, shuffle, store_shared, store_shared_byte};
@@ -102,7 +102,6 @@ fn load_keys(
 ) {
     if plan.gathered {
         tile.gather(sources.keys(which, tail), place, 4u32, plan.head_dim);
-        barrier_expect_copies(barrier);
     } else {
         copy_tile(tile, maps.keys(which, tail), head, place, barrier, plan);
     }
@@ -209,32 +208,36 @@ fn stream_keys(
     }
 }
 
+/// Loads Q and dO from `first` on, if that is `needed`, and hands them over.
 #[cube]
 fn stream_queries(
     pipeline: &Pipeline,
     turn: u32,
     step: u32,
+    first: u32,
+    needed: bool,
     job: &Job,
     maps: &Maps,
     statistics: u64,
     work: &Work,
     #[comptime] plan: Plan,
 ) {
-    let first = job.streamed_query(step, work, plan);
     #[unroll]
     for which in 0..2u32 {
         let ring = stream(pipeline, which);
         ring.acquire(turn);
-        copy_tile(
-            &pipeline.memory.streamed(turn, which),
-            maps.queries(which),
-            job.head,
-            first,
-            ring.full(turn),
-            plan,
-        );
+        if needed {
+            copy_tile(
+                &pipeline.memory.streamed(turn, which),
+                maps.queries(which),
+                job.head,
+                first,
+                ring.full(turn),
+                plan,
+            );
+        }
         if comptime!(which == 0) {
-            if UNIT_POS == 0 {
+            if needed && UNIT_POS == 0 {
                 let (source, bytes) = (
                     statistics + u64::cast_from(job.padded_query(first, work)) * 8,
                     comptime!(plan.statistics_bytes()),
@@ -286,6 +289,10 @@ pub fn produce(
         let mut index = CUBE_POS_X;
         let mut jobs = 0u32;
         let mut turn = 0u32;
+        // With two stages, these are the queries that the buffers hold. Gathered jobs of one group
+        // follow each other, and find theirs still there.
+        let mut last = NONE.runtime();
+        let mut before_last = NONE.runtime();
         while index < work.jobs {
             let job = if holds_keys {
                 Job::of_keys(index, work, plan)
@@ -295,7 +302,14 @@ pub fn produce(
             load_held(pipeline, jobs, &job, maps, sources, work, plan);
             for step in 0..job.steps {
                 if holds_keys {
-                    stream_queries(pipeline, turn, step, &job, maps, statistics, work, plan);
+                    let first = job.streamed_query(step, work, plan);
+                    let place = job.padded_query(first, work);
+                    let needed = comptime!(plan.stages != 2).runtime() || place != before_last;
+                    stream_queries(
+                        pipeline, turn, step, first, needed, &job, maps, statistics, work, plan,
+                    );
+                    before_last = last;
+                    last = place;
                 } else {
                     stream_keys(pipeline, turn, step, &job, maps, sources, work, plan);
                 }

@@ -80,10 +80,10 @@ pub fn barrier_expect(barrier: u32, #[comptime] bytes: u32) {
     gpu_asm!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [{barrier}], {bytes};", barrier = in(_) read::<u32>(barrier));
 }
 
-/// Keeps the barrier's phase open until this unit's 16-byte copies have landed.
+/// Arrives once this unit's 16-byte copies have landed.
 #[cube]
-pub fn barrier_expect_copies(barrier: u32) {
-    gpu_asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{barrier}];", barrier = in(_) read::<u32>(barrier));
+pub fn barrier_arrive_after_copies(barrier: u32) {
+    gpu_asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{barrier}];", barrier = in(_) read::<u32>(barrier));
 }
 
 /// Waits for the end of the barrier's phase of this parity.
