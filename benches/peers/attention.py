@@ -58,9 +58,10 @@ def median_ms(peer: str, tokens: int, density: float, heads: int, head_dim: int)
 
     with sdpa_kernel(DENSE.get(peer, SDPBackend.MATH)):
         first = run_for(step, 0.0, 1)[0]
-        # A run of many seconds is its own warm-up.
-        if peer == "flex" or first < 10 * WARM_UP_MS:
-            run_for(step, WARM_UP_MS, 1)
+        # A dense run of many seconds is its own warm-up, and varies too little to repeat.
+        if peer != "flex" and first > 10 * MEASURE_MS:
+            return run_for(step, 0.0, 1)[0]
+        run_for(step, WARM_UP_MS, 1)
         return statistics.median(run_for(step, MEASURE_MS, MIN_RUNS))
 
 

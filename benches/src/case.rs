@@ -86,7 +86,7 @@ pub fn cases(suites: &[Suite]) -> Vec<Case> {
             ),
             Suite::Sweep => {
                 add(&[4096, 8192, 16_384, 32_768], &[(Tiles, 0.1), (Dense, 1.0)]);
-                add(&[52_224, 131_072, 262_144, 524_288], &[(Tiles, 0.1)]);
+                add(&[52_224, 131_072, 524_288], &[(Tiles, 0.1)]);
                 add(
                     &[32_768],
                     &[0.02, 0.05, 0.2, 0.5, 1.0].map(|density| (Tiles, density)),

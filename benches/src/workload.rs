@@ -1,5 +1,8 @@
 //! Runs one case through the public Burn operation, on normally distributed inputs.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
 use anyhow::ensure;
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use dsv_kernels::{Density, KernelPath, Pattern, Selection, Unit};
@@ -21,7 +24,7 @@ pub struct Measured {
     pub ms: f64,
     /// Pooling, projection, scoring and top-k, timed alone.
     pub selection_ms: Option<f64>,
-    /// What the allocator took from the device beyond Q, K, V, the output and their gradients.
+    /// The allocator's peak, in whole pages, beyond Q, K, V, the output and their gradients.
     pub extra_mib: f64,
 }
 
@@ -74,13 +77,9 @@ pub fn measure(case: &Case, device: &Device, timer: &mut Timer) -> anyhow::Resul
         anyhow::Ok(k.grad(&gradients).expect("K is tracked"))
     };
     let ms = timer.median_ms(&case.to_string(), || step().map(drop))?;
-    let (reserved, tensor) = (
-        device
-            .memory_pool_usage()
-            .map_or(0, |usage| usage.bytes_reserved),
-        2 * shape.iter().product::<usize>(),
-    );
-    let extra_mib = (reserved as f64 - 8.0 * tensor as f64) / f64::from(1 << 20);
+    let peak = peak_bytes(device, || step().map(drop))?;
+    let extra_mib =
+        (peak as f64 - 16.0 * shape.iter().product::<usize>() as f64) / f64::from(1 << 20);
     // A kernel that failed to launch would look very fast.
     let last: Vec<f32> = step()?
         .narrow(1, HEADS - 1, 1)
@@ -103,6 +102,32 @@ pub fn measure(case: &Case, device: &Device, timer: &mut Timer) -> anyhow::Resul
         selection_ms,
         extra_mib,
     })
+}
+
+/// The most that the allocator holds while `call` runs, as a second thread sees it.
+fn peak_bytes(device: &Device, call: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<u64> {
+    let (done, peak) = (AtomicBool::new(false), AtomicU64::new(0));
+    let look = || {
+        peak.fetch_max(
+            device
+                .memory_pool_usage()
+                .map_or(0, |usage| usage.bytes_reserved),
+            Relaxed,
+        )
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                look();
+            }
+        });
+        let result = call();
+        look();
+        done.store(true, Relaxed);
+        result
+    })?;
+    device.sync()?;
+    Ok(peak.into_inner())
 }
 
 fn given(case: &Case, pattern: Pattern, device: &Device) -> Result<Selection, dsv_kernels::Error> {

@@ -8,6 +8,7 @@ use super::pipeline::Pipeline;
 use super::producer::{Map, Maps, produce};
 use super::product::{add_product, product_transposed, tile_product_transposed};
 use super::ptx::await_products;
+use super::queue::Queue;
 use crate::gpu::cuda::job::{Job, Work};
 use crate::gpu::cuda::plan::Plan;
 use crate::gpu::cuda::ptx::{Registers, declare, global_address};
@@ -49,7 +50,7 @@ pub fn hopper_forward(
     v_map: &Map,
     tail_k_map: &Map,
     tail_v_map: &Map,
-    claimed: &mut [Atomic<u32>],
+    queue: &mut Queue,
     sources: &Sources,
     work: &Work,
     output: &mut [u32],
@@ -79,7 +80,7 @@ pub fn hopper_forward(
             tail_k_map,
             tail_v_map,
         );
-        produce(&pipeline, &maps, sources, 0u64, claimed, work, plan);
+        produce(&pipeline, &maps, sources, 0u64, queue, work, plan);
     } else {
         pipeline.share_registers(false);
         pipeline.start_turns();
@@ -168,7 +169,7 @@ pub fn hopper_query_gradient(
     v_map: &Map,
     tail_k_map: &Map,
     tail_v_map: &Map,
-    claimed: &mut [Atomic<u32>],
+    queue: &mut Queue,
     sources: &Sources,
     work: &Work,
     log_sum_exp: &[f32],
@@ -205,7 +206,7 @@ pub fn hopper_query_gradient(
             tail_k_map,
             tail_v_map,
         );
-        produce(&pipeline, &maps, sources, 0u64, claimed, work, plan);
+        produce(&pipeline, &maps, sources, 0u64, queue, work, plan);
     } else {
         pipeline.share_registers(false);
         let (memory, k, v, row) = (
@@ -289,7 +290,7 @@ pub fn hopper_key_gradient(
     v_map: &Map,
     tail_k_map: &Map,
     tail_v_map: &Map,
-    claimed: &mut [Atomic<u32>],
+    queue: &mut Queue,
     sources: &Sources,
     work: &Work,
     statistics: &[u32],
@@ -327,7 +328,7 @@ pub fn hopper_key_gradient(
             &maps,
             sources,
             global_address(statistics),
-            claimed,
+            queue,
             work,
             plan,
         );

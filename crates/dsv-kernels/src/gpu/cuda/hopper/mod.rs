@@ -8,6 +8,7 @@ mod pipeline;
 mod producer;
 mod product;
 mod ptx;
+mod queue;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
@@ -15,6 +16,8 @@ use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 
 pub use kernels::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
+
+pub use queue::queue;
 
 use super::Launch;
 use super::plan::Plan;

@@ -6,9 +6,10 @@ use cubecl_cpp::cuda::ptx::tensor_map_address;
 use super::BOX;
 use super::pipeline::{Pipeline, Ring, loaders};
 use super::ptx::{barrier_expect, copy_box, copy_bytes};
+use super::queue::Queue;
 use crate::gpu::cuda::job::{Job, Work};
 use crate::gpu::cuda::plan::{PANEL_ROW, Pass, Plan};
-use crate::gpu::cuda::ptx::{await_copies, shuffle, store_shared, store_shared_byte};
+use crate::gpu::cuda::ptx::{await_copies, store_shared, store_shared_byte};
 use crate::gpu::cuda::results::Sources;
 use crate::gpu::cuda::tile::Tile;
 use crate::gpu::dims::NONE;
@@ -258,20 +259,6 @@ fn stream_queries(
     }
 }
 
-/// The job after `index`. Tiles' jobs differ in length, so cubes claim them as they become free;
-/// gathered ones are alike, and are dealt in turn.
-#[cube]
-fn claim(index: u32, claimed: &mut [Atomic<u32>], #[comptime] plan: Plan) -> u32 {
-    let mut earlier = index;
-    if comptime!(!plan.gathered) {
-        if UNIT_POS == 0 {
-            earlier = claimed[0].fetch_add(1u32);
-        }
-        earlier = shuffle::<u32>(earlier, 0u32, "idx");
-    }
-    earlier + CUBE_COUNT_X
-}
-
 /// The producer's whole life. `statistics` is read only when the cube holds keys.
 #[cube]
 pub fn produce(
@@ -279,7 +266,7 @@ pub fn produce(
     maps: &Maps,
     sources: &Sources,
     statistics: u64,
-    claimed: &mut [Atomic<u32>],
+    queue: &mut Queue,
     work: &Work,
     #[comptime] plan: Plan,
 ) {
@@ -300,6 +287,7 @@ pub fn produce(
                 Job::of_queries(index, work, plan)
             };
             load_held(pipeline, jobs, &job, maps, sources, work, plan);
+            queue.keep_pace(index, &job);
             for step in 0..job.steps {
                 if holds_keys {
                     let first = job.streamed_query(step, work, plan);
@@ -316,7 +304,7 @@ pub fn produce(
                 turn += 1;
             }
             jobs += 1;
-            index = claim(index, claimed, plan);
+            index = queue.next(index, plan);
         }
         pipeline.held.acquire(jobs);
         pipeline.announce(

@@ -105,6 +105,11 @@ pub fn meet(#[comptime] how: &'static str, number: u32) {
     gpu_asm!("bar.{how} {number}, 256;", number = in(_) read::<u32>(number));
 }
 
+#[cube]
+pub fn sleep(#[comptime] nanoseconds: u32) {
+    gpu_asm!("nanosleep.u32 {nanoseconds};");
+}
+
 /// Starts a TMA copy of the box at (`column`, `row`, `head`).
 #[cube]
 pub fn copy_box(target: u32, map: u64, column: u32, row: u32, head: u32, barrier: u32) {
