@@ -127,3 +127,43 @@ fn panel(
         .background_style(WHITE)
         .draw()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use burn::tensor::Device;
+
+    use super::*;
+    use crate::case::{Suite, cases};
+    use crate::workload::Measured;
+
+    #[test]
+    fn only_the_lines_that_were_timed_are_drawn() {
+        let mut report = Report::new(&Device::flex(), None);
+        for case in cases(&[Suite::Sweep]) {
+            let measured = Measured {
+                actual_density: case.density,
+                ms: case.density.into(),
+                selection_ms: None,
+                extra_mib: 0.0,
+            };
+            report.add(
+                &case,
+                measured,
+                [(Peer::Cudnn, 1.0), (Peer::Flex, 0.2)].into(),
+            );
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("chart.svg");
+        draw(&report, &path).unwrap();
+        let chart = std::fs::read_to_string(path).unwrap();
+        assert_eq!(
+            LINES.map(|(name, ..)| chart.matches(name).count()),
+            [2, 2, 0, 1, 0]
+        );
+        assert!(
+            report
+                .to_string()
+                .contains("| tiles/32768/0.5 | 0.500 | 0.50 |  | 1.00 |  | 0.20 | 2.00 |")
+        );
+    }
+}

@@ -75,3 +75,30 @@ impl Timer {
         Ok(1e3 * times[times.len() / 2].as_secs_f64())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn criterion_gets_its_samples_and_a_failing_call_is_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut timer = Timer::new(&Device::flex(), folder.path(), false);
+        let nap = || std::thread::sleep(Duration::from_millis(2));
+        let ms = timer.median_ms("tiles/1/0.1", || {
+            nap();
+            Ok(())
+        });
+        assert!(ms.unwrap() >= 2.0);
+        assert!(folder.path().join("attention").is_dir());
+
+        let mut calls = 0;
+        let failed = timer.median_ms("failing", || {
+            nap();
+            calls += 1;
+            anyhow::ensure!(calls != 20, "the twentieth call");
+            Ok(())
+        });
+        assert_eq!(failed.unwrap_err().to_string(), "the twentieth call");
+    }
+}

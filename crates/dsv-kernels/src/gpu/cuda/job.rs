@@ -140,16 +140,7 @@ impl Job {
     pub fn of_keys(index: u32, work: &Work, #[comptime] plan: Plan) -> Job {
         let dims = &work.dims;
         let tail_jobs = dims.runs.div_ceil(plan.rows);
-        let mut job = Job {
-            head: 0,
-            first: 0,
-            held: 0,
-            tail: 0,
-            offset: 0,
-            count: 0,
-            steps: 0,
-            plain: 0,
-        };
+        let mut job = Job::none();
         if index < dims.heads * tail_jobs {
             job.head = index / tail_jobs;
             job.first = index % tail_jobs * plan.rows;
@@ -218,6 +209,20 @@ impl Job {
 
 #[cube]
 impl Job {
+    /// Holds and streams nothing, in no head.
+    pub fn none() -> Job {
+        Job {
+            head: NONE,
+            first: 0,
+            held: 0,
+            tail: 0,
+            offset: 0,
+            count: 0,
+            steps: 0,
+            plain: 0,
+        }
+    }
+
     /// The held `row`'s place among all heads' rows, or `NONE`.
     pub fn held_row(&self, row: u32, work: &Work, #[comptime] plan: Plan) -> u32 {
         let dims = &work.dims;

@@ -45,8 +45,7 @@ macro_rules! run {
         let (client, plan) = (&it.inputs.q.client, it.plan);
         if it.jobs > 0 && plan.hopper {
             let (cubes, units) = hopper::shape(&it);
-            let [q, d_output, output, k, v, tail_k, tail_v] = it.matrices().map(|x| hopper::tensor_map(x, plan));
-            launch!($hopper, client, cubes, units, q, d_output, output, k, v, tail_k, tail_v, hopper::queue(&it),
+            launch!($hopper, client, cubes, units, hopper::maps(&it), hopper::queue(&it),
                 it.sources(), it.work(), $($arg,)* plan);
         } else if it.jobs > 0 {
             let cubes = CubeCount::new_2d(it.jobs as u32, plan.head_dim / plan.result_dim());

@@ -4,8 +4,9 @@
 
 use cubecl::prelude::*;
 
+use super::maps::Maps;
 use super::pipeline::Pipeline;
-use super::producer::{Map, Maps, produce};
+use super::producer::produce;
 use super::product::{add_product, product_transposed, tile_product_transposed};
 use super::ptx::await_products;
 use super::queue::Queue;
@@ -43,13 +44,7 @@ fn weigh(
 /// O = softmax(Q·Kᵀ)·V. A step's softmax runs while the step before is multiplied by V.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn hopper_forward(
-    q_map: &Map,
-    d_output_map: &Map,
-    output_map: &Map,
-    k_map: &Map,
-    v_map: &Map,
-    tail_k_map: &Map,
-    tail_v_map: &Map,
+    maps: &Maps,
     queue: &mut Queue,
     sources: &Sources,
     work: &Work,
@@ -71,16 +66,7 @@ pub fn hopper_forward(
     declare(p);
     let pipeline = Pipeline::new(plan);
     if pipeline.is_producer() {
-        let maps = Maps::new(
-            q_map,
-            d_output_map,
-            output_map,
-            k_map,
-            v_map,
-            tail_k_map,
-            tail_v_map,
-        );
-        produce(&pipeline, &maps, sources, 0u64, queue, work, plan);
+        produce(&pipeline, maps, sources, 0u64, queue, work, plan);
     } else {
         pipeline.share_registers(false);
         pipeline.start_turns();
@@ -162,13 +148,7 @@ fn start_scores(
 /// dQ = scale dS·K, where dS = P (dO·Vᵀ - delta). Saves each query's statistics for dK and dV.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn hopper_query_gradient(
-    q_map: &Map,
-    d_output_map: &Map,
-    output_map: &Map,
-    k_map: &Map,
-    v_map: &Map,
-    tail_k_map: &Map,
-    tail_v_map: &Map,
+    maps: &Maps,
     queue: &mut Queue,
     sources: &Sources,
     work: &Work,
@@ -197,16 +177,7 @@ pub fn hopper_query_gradient(
     declare(ds);
     let pipeline = Pipeline::new(plan);
     if pipeline.is_producer() {
-        let maps = Maps::new(
-            q_map,
-            d_output_map,
-            output_map,
-            k_map,
-            v_map,
-            tail_k_map,
-            tail_v_map,
-        );
-        produce(&pipeline, &maps, sources, 0u64, queue, work, plan);
+        produce(&pipeline, maps, sources, 0u64, queue, work, plan);
     } else {
         pipeline.share_registers(false);
         let (memory, k, v, row) = (
@@ -283,13 +254,7 @@ pub fn hopper_query_gradient(
 /// dV = Pᵀ·dO and dK = scale dSᵀ·Q. Scores are transposed here: rows are keys.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn hopper_key_gradient(
-    q_map: &Map,
-    d_output_map: &Map,
-    output_map: &Map,
-    k_map: &Map,
-    v_map: &Map,
-    tail_k_map: &Map,
-    tail_v_map: &Map,
+    maps: &Maps,
     queue: &mut Queue,
     sources: &Sources,
     work: &Work,
@@ -314,18 +279,9 @@ pub fn hopper_key_gradient(
     declare(p);
     let pipeline = Pipeline::new(plan);
     if pipeline.is_producer() {
-        let maps = Maps::new(
-            q_map,
-            d_output_map,
-            output_map,
-            k_map,
-            v_map,
-            tail_k_map,
-            tail_v_map,
-        );
         produce(
             &pipeline,
-            &maps,
+            maps,
             sources,
             global_address(statistics),
             queue,

@@ -1,9 +1,8 @@
 //! The producer: it claims jobs and loads their tiles, by TMA or, for single keys, row by row.
 
 use cubecl::prelude::*;
-use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use super::BOX;
+use super::maps::{BOX, Maps};
 use super::pipeline::{Pipeline, Ring, loaders};
 use super::ptx::{barrier_expect, copy_box, copy_bytes};
 use super::queue::Queue;
@@ -13,63 +12,6 @@ use crate::gpu::cuda::ptx::{await_copies, store_shared, store_shared_byte};
 use crate::gpu::cuda::results::Sources;
 use crate::gpu::cuda::tile::Tile;
 use crate::gpu::dims::NONE;
-
-pub type Map = TensorMap<u32, Tiled>;
-
-/// The addresses of the tensor maps of [`Sources`].
-#[derive(CubeType)]
-pub struct Maps {
-    q: u64,
-    d_output: u64,
-    output: u64,
-    k: u64,
-    v: u64,
-    tail_k: u64,
-    tail_v: u64,
-}
-
-#[cube]
-impl Maps {
-    pub fn new(
-        q: &Map,
-        d_output: &Map,
-        output: &Map,
-        k: &Map,
-        v: &Map,
-        tail_k: &Map,
-        tail_v: &Map,
-    ) -> Maps {
-        Maps {
-            q: tensor_map_address::<u32, Tiled>(q),
-            d_output: tensor_map_address::<u32, Tiled>(d_output),
-            output: tensor_map_address::<u32, Tiled>(output),
-            k: tensor_map_address::<u32, Tiled>(k),
-            v: tensor_map_address::<u32, Tiled>(v),
-            tail_k: tensor_map_address::<u32, Tiled>(tail_k),
-            tail_v: tensor_map_address::<u32, Tiled>(tail_v),
-        }
-    }
-
-    /// Q, dO or O.
-    fn queries(&self, #[comptime] which: u32) -> u64 {
-        if comptime!(which == 0) {
-            self.q
-        } else if comptime!(which == 1) {
-            self.d_output
-        } else {
-            self.output
-        }
-    }
-
-    /// K or V, or their means.
-    fn keys(&self, #[comptime] which: u32, tail: bool) -> u64 {
-        if comptime!(which == 0) {
-            select(tail, self.tail_k, self.k)
-        } else {
-            select(tail, self.tail_v, self.v)
-        }
-    }
-}
 
 /// Starts to copy a head's rows from `first` on into `tile`.
 #[cube]
@@ -307,19 +249,7 @@ pub fn produce(
             index = queue.next(index, plan);
         }
         pipeline.held.acquire(jobs);
-        pipeline.announce(
-            jobs,
-            &Job {
-                head: NONE,
-                first: 0,
-                held: 0,
-                tail: 0,
-                offset: 0,
-                count: 0,
-                steps: 0,
-                plain: 0,
-            },
-        );
+        pipeline.announce(jobs, &Job::none());
         pipeline.held.publish(jobs);
         await_copies();
     }
