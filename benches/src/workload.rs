@@ -25,6 +25,7 @@ pub struct Measured {
     /// Pooling, projection, scoring and top-k, timed alone.
     pub selection_ms: Option<f64>,
     /// The allocator's peak, in whole pages, beyond Q, K, V, the output and their gradients.
+    /// It includes any page that an earlier, larger case left behind.
     pub extra_mib: f64,
 }
 

@@ -33,7 +33,7 @@ pub fn queue(launch: &Launch) -> QueueLaunch {
     let problem = &launch.inputs.problem;
     let pace = match (launch.plan.pass, launch.plan.gathered) {
         // These jobs are a few microseconds long.
-        (Pass::KeyGradient, true) => std::env::var("DSV_PACE").map_or(8, |v| v.parse().unwrap()), // TUNE
+        (Pass::KeyGradient, true) => 2,
         // These differ in length, and waiting for the longest would cost more than it saves.
         (Pass::KeyGradient, false) => 0,
         _ => u32::from(4 * problem.keys * problem.head_dim > CACHED_BYTES),
