@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use burn::tensor::{Device, DeviceType};
+use burn::tensor::Device;
 use clap::Parser;
 
 use case::Suite;
@@ -68,11 +68,11 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "no case has {:?} in its name",
         arguments.only
     );
-    let device = Device::enumerate(DeviceType::Cuda)
-        .into_vec()
-        .into_iter()
-        .next();
-    let device = device.context("the benchmark needs a CUDA device, and this host has none")?;
+    ensure!(
+        burn::cubecl::Device::cuda(0).is_ok(),
+        "the benchmark needs a CUDA device, and this host has none"
+    );
+    let device = Device::cuda(0);
     let out = &arguments.out;
     std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
 
