@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use dsv_random::Key;
 
-use crate::{Error, cache};
+use crate::cache::entry::LATENT;
+use crate::{Error, Size};
 
 /// A clip whose latent is in the cache.
 #[derive(Clone, Debug)]
@@ -13,13 +14,15 @@ pub struct Example {
     pub id: String,
     /// The clip's caption.
     pub caption: String,
+    /// The size of its bucket.
+    pub size: Size,
     pub(crate) entry: PathBuf,
 }
 
 impl Example {
     /// Reads the latent from the cache.
     pub fn latent(&self) -> Result<Vec<f32>, Error> {
-        cache::read(&self.entry)
+        LATENT.read(&self.entry)
     }
 
     /// A place in `[0, 1)` that the id alone decides.

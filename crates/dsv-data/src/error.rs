@@ -30,6 +30,9 @@ pub enum Error {
     /// Every clip was skipped.
     #[error("no usable clip: {0}")]
     NoClips(String),
+    /// More than the allowed share of the clips are bad.
+    #[error("too many bad clips: {0}")]
+    TooManyBad(String),
     /// The encoder refused a clip.
     #[error("encoding failed: {0}")]
     Encoder(String),
@@ -82,6 +85,12 @@ pub enum ClipError {
         /// Frames in the training size.
         needed: usize,
     },
+    /// The file breaks off, or is damaged before the wanted number of frames.
+    #[error("truncated or damaged: {0}")]
+    Truncated(String),
+    /// The video's frames have more than 2^26 pixels.
+    #[error("its frames are over the limit of 8192 x 8192 pixels; scale the video down")]
+    TooLarge,
     /// The decoder failed or ran out of time.
     #[error("cannot be decoded: {0}")]
     Undecodable(String),
@@ -91,6 +100,22 @@ pub enum ClipError {
 }
 
 impl ClipError {
+    /// Words to follow a count of such clips.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::NoFile(_) => "with no video file",
+            Self::NoCaption(_) => "with no caption",
+            Self::BadRow(_) => "with a bad row",
+            Self::Duplicate => "repeated",
+            Self::Html => "holding HTML",
+            Self::NoVideoStream => "with no video stream",
+            Self::TooShort { .. } => "too short",
+            Self::Truncated(_) => "truncated",
+            Self::TooLarge => "too large",
+            Self::Undecodable(_) | Self::Fatal(_) => "undecodable",
+        }
+    }
+
     pub(crate) fn undecodable(cause: impl ToString) -> Self {
         Self::Undecodable(cause.to_string())
     }

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use image::imageops::FilterType;
+use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult};
 
-use crate::folder::{entries, has_extension};
+use crate::files::{entries, has_extension};
 use crate::{ClipError, Error, Size};
 
 /// The frames in order of the last number in each name, so `9.png` precedes `10.png`.
@@ -41,6 +42,28 @@ pub(crate) fn first(folder: &Path, size: Size) -> Result<Vec<PathBuf>, ClipError
     Ok(frames)
 }
 
+/// The first frame's width over its height, once it is upright.
+pub(crate) fn aspect_ratio(folder: &Path, size: Size) -> Result<f64, ClipError> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let path = &first(folder, size)?[0];
+    let measure = || {
+        let mut decoder = open(path)?;
+        let (width, height) = decoder.dimensions();
+        let ratio = f64::from(width) / f64::from(height);
+        ImageResult::Ok(match decoder.orientation()? {
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => ratio.recip(),
+            _ => ratio,
+        })
+    };
+    measure().map_err(|error| ClipError::undecodable(Error::file(path, error)))
+}
+
+fn open(path: &Path) -> ImageResult<impl ImageDecoder + use<>> {
+    ImageReader::open(path)?
+        .with_guessed_format()?
+        .into_decoder()
+}
+
 pub(crate) fn decode(folder: &Path, size: Size) -> Result<Vec<u8>, ClipError> {
     let mut rgb = Vec::with_capacity(size.bytes());
     for path in first(folder, size)? {
@@ -51,9 +74,7 @@ pub(crate) fn decode(folder: &Path, size: Size) -> Result<Vec<u8>, ClipError> {
 }
 
 fn frame(path: &Path, size: Size) -> ImageResult<Vec<u8>> {
-    let mut decoder = ImageReader::open(path)?
-        .with_guessed_format()?
-        .into_decoder()?;
+    let mut decoder = open(path)?;
     image::Limits::default().reserve(decoder.total_bytes())?;
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use image::codecs::gif::{GifEncoder, Repeat};
 use image::{Delay, Frame, RgbaImage};
 
-use crate::folder::has_extension;
+use crate::files::has_extension;
 use crate::{Error, Video, ffmpeg, ffmpeg_version, write_atomically};
 
 /// The colour quantiser looks at one pixel in this many.

@@ -1,38 +1,33 @@
-//! Tells layouts apart, and works through their clips in parallel, skipping the bad ones.
+//! Works through a data set's clips in parallel, skipping the bad ones.
 
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rayon::prelude::*;
 
-use crate::folder::{self, has_extension};
-use crate::{Clip, ClipError, Error, Format, rendered, webvid};
+use crate::layout::Layout;
+use crate::subset::Chooser;
+use crate::tally::Tally;
+use crate::{Clip, ClipError, Columns, Decoder, Error, Size, Subset};
 
-/// Takes each id that a layout lists, with its clip or the reason that it has none.
-pub(crate) type Found<'a> = dyn FnMut(String, Result<Clip, ClipError>) + 'a;
-
-/// Where clips come from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Source {
-    /// The built-in clips of coloured shapes in motion.
-    Rendered,
-    /// A WebVid manifest.
-    #[non_exhaustive]
-    WebVid {
-        /// The CSV file.
-        manifest: PathBuf,
-        /// The folder that holds the videos, nested or flat.
-        videos: PathBuf,
-    },
-    /// Videos or frame folders, each beside a `.txt` of the same name.
-    Folder(PathBuf),
+/// Where clips come from, and which of them to use.
+#[derive(Clone, Debug)]
+pub struct Source {
+    layout: Layout,
+    subset: Subset,
+    max_bad: f32,
 }
 
 /// News from a pass over a data set.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
+    /// A line for the log.
+    Note(String),
+    /// A long listing is under way.
+    Listing {
+        /// Rows or files seen so far.
+        rows: u64,
+    },
     /// A clip is left out.
     Skipped {
         /// The clip's id.
@@ -49,122 +44,106 @@ pub enum Event {
     },
 }
 
+/// What a pass does about too many bad clips.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Excess {
+    Stop,
+    Warn,
+}
+
 impl Source {
-    /// Recognises a manifest, a folder with one manifest in it, or a folder of clips. A manifest's
-    /// videos are in `videos`, else in `videos/` beside it, else in its own folder.
-    pub fn open(path: &Path, videos: Option<&Path>) -> Result<Self, Error> {
-        let manifest = if path.metadata().map_err(Error::io(path))?.is_dir() {
-            let mut manifests = folder::entries(path)?;
-            manifests.retain(|entry| has_extension(entry, &["csv", "tsv"]));
-            match &manifests[..] {
-                [] if videos.is_none() => return Ok(Self::Folder(path.to_owned())),
-                [] => {
-                    return Err(Error::file(
-                        path,
-                        "no .csv here, and only a manifest takes a videos folder",
-                    ));
-                }
-                [only] => only.clone(),
-                [first, ..] => {
-                    let (count, first) = (manifests.len(), first.display());
-                    return Err(Error::file(
-                        path,
-                        format!("holds {count} manifests; name one, such as {first}"),
-                    ));
-                }
-            }
-        } else {
-            path.to_owned()
-        };
-        let videos = match videos {
-            Some(videos) => videos
-                .read_dir()
-                .map(|_| videos.to_owned())
-                .map_err(Error::io(videos))?,
-            None if manifest.with_file_name("videos").is_dir() => manifest.with_file_name("videos"),
-            None => manifest.with_file_name(""),
-        };
-        Ok(Self::WebVid { manifest, videos })
+    /// The built-in clips of coloured shapes in motion.
+    pub fn rendered() -> Self {
+        Self::new(Layout::Rendered)
     }
 
-    fn scan(&self, found: &mut Found) -> Result<(), Error> {
-        match self {
-            Self::Rendered => {
-                rendered::clips().for_each(|clip| found(clip.id.clone(), Ok(clip)));
-                Ok(())
-            }
-            Self::WebVid { manifest, videos } => webvid::scan(manifest, videos, found),
-            Self::Folder(root) => folder::scan(root, found),
+    /// Recognises a manifest, a tar shard, or a folder that holds one manifest, shards or clips. A
+    /// manifest's videos are in `videos`, else in `videos/` or `video/` beside it, else in its own folder.
+    pub fn open(path: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
+        Layout::recognise(path, videos, columns).map(Self::new)
+    }
+
+    fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            subset: Subset::default(),
+            max_bad: 1.0,
         }
+    }
+
+    /// Uses only this part.
+    #[must_use]
+    pub fn with_subset(self, subset: Subset) -> Self {
+        Self { subset, ..self }
+    }
+
+    /// Gives up once more than this share of the clips that are present are bad.
+    #[must_use]
+    pub fn with_max_bad(self, max_bad: f32) -> Self {
+        Self { max_bad, ..self }
     }
 
     /// Applies `work` to every clip, in the source's order. At least one must survive it.
     pub(crate) fn process<T: Send>(
         &self,
+        decoder: &Decoder,
         work: impl Fn(&Clip) -> Result<T, ClipError> + Sync,
+        excess: Excess,
         report: &mut dyn FnMut(Event),
     ) -> Result<Vec<(Clip, T)>, Error> {
-        let (mut skipped, mut example) = (0_u64, None);
-        let mut report = |event: Event| {
-            if let Event::Skipped { id, reason } = &event {
-                skipped += 1;
-                // A missing file is the everyday case, so any other reason says more.
-                if example.is_none() || !matches!(reason, ClipError::NoFile(_)) {
-                    example = Some(format!("{id}: {reason}"));
-                }
+        let mut tally = Tally::new(report);
+        let mut chooser = Chooser::new(&self.subset, decoder, &mut tally)?;
+        self.layout.scan(&mut chooser)?;
+        let mut waiting = chooser.finish().into_iter();
+
+        let (mut kept, total) = (Vec::new(), waiting.len());
+        while waiting.len() > 0 {
+            if excess == Excess::Stop {
+                tally.check_share(kept.len() + waiting.len(), self.max_bad)?;
             }
-            report(event);
-        };
-
-        let (mut clips, mut ids) = (Vec::new(), HashSet::new());
-        self.scan(&mut |id, clip| match clip {
-            Ok(clip) if ids.insert(id.clone()) => clips.push(clip),
-            Ok(_) => report(Event::Skipped {
-                id,
-                reason: ClipError::Duplicate,
-            }),
-            Err(reason) => report(Event::Skipped { id, reason }),
-        })?;
-
-        let (mut kept, mut done) = (Vec::new(), 0);
-        for chunk in clips.chunks(4 * rayon::current_num_threads()) {
-            for (clip, result) in chunk
-                .iter()
-                .zip(chunk.par_iter().map(&work).collect::<Vec<_>>())
-            {
+            let chunk: Vec<_> = waiting
+                .by_ref()
+                .take(4 * rayon::current_num_threads())
+                .collect();
+            let results: Vec<_> = chunk.par_iter().map(&work).collect();
+            for (clip, result) in chunk.into_iter().zip(results) {
                 match result {
-                    Ok(value) => kept.push((clip.clone(), value)),
-                    Err(ClipError::Fatal(error)) => return Err(error),
-                    Err(reason) => report(Event::Skipped {
-                        id: clip.id.clone(),
-                        reason,
-                    }),
+                    Ok(value) => kept.push((clip, value)),
+                    Err(reason) => tally.skip(&clip.id, reason)?,
                 }
             }
-            done += chunk.len();
-            report(Event::Progress {
-                done,
-                total: clips.len(),
-            });
+            let done = total - waiting.len();
+            tally.report(Event::Progress { done, total });
         }
-        if !kept.is_empty() {
-            return Ok(kept);
+        if kept.is_empty() {
+            return Err(Error::NoClips(
+                tally.explain_nothing() + &self.layout.hint(),
+            ));
         }
-        Err(Error::NoClips(match example {
-            Some(example) => format!("all {skipped} were skipped, such as {example}"),
-            None => "expected a WebVid CSV with rows, or a folder of videos or frame folders, \
-                     each beside a .txt of the same name"
-                .to_owned(),
-        }))
+        match tally.check_share(kept.len(), self.max_bad) {
+            Err(error) if excess == Excess::Stop => return Err(error),
+            Err(error) => tally.report(Event::Note(format!("training would stop: {error}"))),
+            Ok(()) => {
+                let worth_saying = tally.any_bad() || self.subset.limit.is_none();
+                if let Some(summary) = tally.summary().filter(|_| worth_saying) {
+                    tally.report(Event::Note(format!("skipped {summary}")));
+                }
+            }
+        }
+        Ok(kept)
     }
 }
 
-/// Decodes every clip and returns those that training would use. Nothing is written.
+/// Decodes every clip, and returns each that training would use with its size. Nothing is written.
 pub fn check(
     source: &Source,
-    format: Format,
+    decoder: &Decoder,
     report: &mut dyn FnMut(Event),
-) -> Result<Vec<Clip>, Error> {
-    let clips = source.process(|clip| clip.decode(format).map(drop), report)?;
-    Ok(clips.into_iter().map(|(clip, ())| clip).collect())
+) -> Result<Vec<(Clip, Size)>, Error> {
+    source.process(
+        decoder,
+        |clip| Ok(decoder.decode(clip)?.size()),
+        Excess::Warn,
+        report,
+    )
 }

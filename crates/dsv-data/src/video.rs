@@ -13,7 +13,7 @@ const MAX_PIXELS: usize = 1 << 29;
 const MAX_FPS: u32 = 100;
 
 /// Frames, height and width in pixels, written `16x256x512`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Size([usize; 3]);
 
@@ -120,6 +120,11 @@ impl Video {
             )));
         }
         Ok(Self { format, rgb })
+    }
+
+    /// Frames, height and width.
+    pub fn size(&self) -> Size {
+        self.format.size
     }
 
     /// The pixels.

@@ -42,6 +42,8 @@ pub trait VideoCodec: Send + Sync {
 
 /// Maps a caption to a fixed number of vectors.
 pub trait TextEncoder: Send + Sync {
+    /// Differs between any two encoders that give different embeddings of one shape.
+    fn id(&self) -> String;
     /// `[tokens, dim]` of every embedding.
     fn shape(&self) -> [usize; 2];
     /// The embedding, cut or padded with zeros to the shape.

@@ -23,6 +23,10 @@ impl WordEmbedding {
 }
 
 impl TextEncoder for WordEmbedding {
+    fn id(&self) -> String {
+        "words-v1".into()
+    }
+
     fn shape(&self) -> [usize; 2] {
         [self.tokens, self.dim]
     }

@@ -1,7 +1,9 @@
 //! Batches. Each follows from the seed and the step alone, so a resumed run sees the same ones.
 
+use std::collections::BTreeMap;
+
 use burn::tensor::{Device, Tensor, TensorData};
-use dsv_data::Example;
+use dsv_data::{Encoder, Example, Size};
 use dsv_dit::{FlowSample, shifted_time, training_time};
 use dsv_random::Key;
 
@@ -27,6 +29,10 @@ pub(crate) struct Draw<'a> {
 }
 
 impl<'a> Draw<'a> {
+    pub fn size(&self) -> Size {
+        self.example.size
+    }
+
     /// Item `index` of the evaluation. The times are evenly spread, and the run's seed plays no
     /// part, so that the losses of different runs can be compared.
     pub fn held_out(examples: &'a [Example], index: usize, config: &Config) -> Self {
@@ -43,24 +49,21 @@ impl<'a> Draw<'a> {
 }
 
 impl Batch {
+    /// The draws are of one size, and there is at least one.
     pub fn new(draws: &[Draw], encoders: &Encoders, device: &Device) -> Result<Self, Error> {
         let (mut noisy, mut velocity, mut text) = (Vec::new(), Vec::new(), Vec::new());
+        let order = &encoders.orders[&draws[0].size()];
         for draw in draws {
-            let sample = FlowSample::new(
-                &draw.example.latent()?,
-                &encoders.order,
-                draw.time,
-                draw.noise,
-            )?;
+            let sample = FlowSample::new(&draw.example.latent()?, order, draw.time, draw.noise)?;
             noisy.extend(sample.noisy);
             velocity.extend(sample.velocity);
-            text.extend(encoders.text.encode(draw.caption)?);
+            text.extend(encoders.embed(draw.caption)?);
         }
         Ok(Self {
-            noisy: upload(noisy, encoders.order.token_shape(), device),
-            velocity: upload(velocity, encoders.order.token_shape(), device),
+            noisy: upload(noisy, order.token_shape(), device),
+            velocity: upload(velocity, order.token_shape(), device),
             times: draws.iter().map(|draw| draw.time).collect(),
-            text: upload(text, encoders.text.shape(), device),
+            text: upload(text, encoders.text_shape(), device),
         })
     }
 }
@@ -71,14 +74,43 @@ pub(crate) fn upload(values: Vec<f32>, [tokens, dim]: [usize; 2], device: &Devic
     Tensor::from_data(TensorData::new(values, [batch, tokens, dim]), device)
 }
 
-/// Deals the training examples out in a new order each epoch.
+/// Deals the training examples out in a new order each epoch, in batches of one size.
 #[derive(Default)]
 pub(crate) struct Shuffle {
     epoch: Option<u64>,
+    /// The epoch's batches, end to end. Every epoch has as many.
     order: Vec<usize>,
 }
 
+/// Fills a batch for each size as its clips come up. A size's last batch is topped up with its
+/// first clips again, so a bucket smaller than a batch is still trained on, at the usual shape.
+fn deal(sizes: &[Size], batch: usize, key: Key) -> Vec<usize> {
+    let (mut order, mut buckets) = (Vec::new(), BTreeMap::<Size, Vec<usize>>::new());
+    for index in key.permutation(sizes.len()) {
+        let bucket = buckets.entry(sizes[index]).or_default();
+        bucket.push(index);
+        if bucket.len().is_multiple_of(batch) {
+            order.extend(&bucket[bucket.len() - batch..]);
+        }
+    }
+    for bucket in buckets.values() {
+        let left = bucket.len() % batch;
+        if left > 0 {
+            order.extend(bucket.iter().cycle().skip(bucket.len() - left).take(batch));
+        }
+    }
+    order
+}
+
 impl Shuffle {
+    fn turn_to(&mut self, epoch: u64, examples: &[Example], config: &Config) {
+        if self.epoch.replace(epoch) != Some(epoch) {
+            let sizes: Vec<_> = examples.iter().map(|example| example.size).collect();
+            let key = Key::new(config.seed, "data order").with(epoch);
+            self.order = deal(&sizes, config.train.batch, key);
+        }
+    }
+
     /// The items of step number `step`, from 1.
     pub fn draws<'a>(
         &mut self,
@@ -86,15 +118,13 @@ impl Shuffle {
         step: u64,
         config: &Config,
     ) -> Vec<Draw<'a>> {
-        let (batch, len) = (config.train.batch as u64, examples.len() as u64);
+        // Any epoch tells how long they all are.
+        self.turn_to(self.epoch.unwrap_or(0), examples, config);
+        let (batch, len) = (config.train.batch as u64, self.order.len() as u64);
+        let first = (step - 1) * batch;
+        self.turn_to(first / len, examples, config);
         let draw = |item: u64| {
-            let count = (step - 1) * batch + item;
-            if self.epoch.replace(count / len) != Some(count / len) {
-                self.order = Key::new(config.seed, "data order")
-                    .with(count / len)
-                    .permutation(examples.len());
-            }
-            let example = &examples[self.order[(count % len) as usize]];
+            let example = &examples[self.order[(first % len + item) as usize]];
             let key = |purpose| Key::new(config.seed, purpose).with(step).with(item);
             let dropped = key("caption dropout").uniform(0) < config.train.caption_dropout;
             Draw {
@@ -105,5 +135,27 @@ impl Shuffle {
             }
         };
         (0..batch).map(draw).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_clip_is_dealt_and_no_batch_mixes_sizes() {
+        let [wide, tall, square] =
+            ["1x4x8", "1x8x4", "1x4x4"].map(|size| size.parse::<Size>().unwrap());
+        let sizes = [vec![wide; 8], vec![tall; 5], vec![square]].concat();
+        for seed in 0..20 {
+            let mut order = deal(&sizes, 4, Key::new(seed, "test"));
+            assert_eq!(order.len(), 8 + 8 + 4);
+            for batch in order.chunks(4) {
+                assert!(batch.iter().all(|&at| sizes[at] == sizes[batch[0]]));
+            }
+            order.sort();
+            order.dedup();
+            assert_eq!(order, Vec::from_iter(0..14));
+        }
     }
 }

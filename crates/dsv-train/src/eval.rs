@@ -1,11 +1,13 @@
 //! The loss on held-out clips at fixed noise, and how well each block's keys are chosen.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Tensor;
+use dsv_attention::SparseAttention;
 use dsv_data::Example;
-use dsv_dit::{SelfAttention, flow_loss};
+use dsv_dit::flow_loss;
 use serde::Serialize;
 
 use crate::batch::{Batch, Draw};
@@ -39,24 +41,39 @@ pub struct BlockEvaluation {
     pub density: f32,
 }
 
-/// `examples` must not be empty.
+/// `examples` must not be empty. `watch` is shown each block's queries and keys.
 pub(crate) fn held_out_loss(
     network: &Network,
     examples: &[Example],
-    attention: &dyn SelfAttention,
+    watch: impl Fn(&SparseAttention, usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
 ) -> Result<f32, Error> {
     let Network {
         config,
         encoders,
         device,
         model,
-        rope,
+        ropes,
         ..
     } = network;
     let mut total = Tensor::<1>::from_floats([0.0], device);
+    let mut attentions = BTreeMap::new();
     for index in 0..config.train.eval_samples {
-        let batch = Batch::new(&[Draw::held_out(examples, index, config)], encoders, device)?;
-        let predicted = model.forward(batch.noisy, &batch.times, batch.text, rope, attention)?;
+        let draw = Draw::held_out(examples, index, config);
+        let size = draw.size();
+        let attention = &*attentions
+            .entry(size)
+            .or_insert_with(|| network.attention_at(size));
+        let watched = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
+            watch(attention, block, q, k)
+        });
+        let batch = Batch::new(&[draw], encoders, device)?;
+        let predicted = model.forward(
+            batch.noisy,
+            &batch.times,
+            batch.text,
+            &ropes[&size],
+            &watched,
+        )?;
         total = total + flow_loss(predicted, batch.velocity);
     }
     Ok(read(total)?[0] / config.train.eval_samples as f32)
@@ -74,16 +91,16 @@ pub fn evaluate(run: &Path, settings: &Settings, report: &mut Report) -> Result<
         ));
     }
     let sums = RefCell::new(vec![BlockEvaluation::default(); config.model.layers]);
-    let measure = |block: usize, q: &Tensor<4>, k: &Tensor<4>| {
+    let measure = |attention: &SparseAttention, block: usize, q: &Tensor<4>, k: &Tensor<4>| {
         let (measured, sum) = (
-            network.attention.measure(block, q, k)?,
+            attention.measure(block, q, k)?,
             &mut sums.borrow_mut()[block],
         );
         sum.recall += measured.recall;
         sum.density += measured.density;
         Ok(())
     };
-    let held_out_loss = held_out_loss(&network, &examples, &Watched(&network.attention, measure))?;
+    let held_out_loss = held_out_loss(&network, &examples, measure)?;
 
     let samples = config.train.eval_samples as f32;
     let average = |sum: &BlockEvaluation| BlockEvaluation {

@@ -1,7 +1,10 @@
 //! A model together with all that it needs to run on one device.
 
+use std::collections::BTreeMap;
+
 use burn::tensor::{Device, Tensor};
 use dsv_attention::SparseAttention;
+use dsv_data::Size;
 use dsv_dit::{Dit, Rope, SelfAttention};
 
 use crate::checkpoint::Checkpoint;
@@ -17,7 +20,8 @@ pub(crate) struct Network {
     pub device: Device,
     pub model: Dit,
     pub attention: SparseAttention,
-    pub rope: Rope,
+    /// For each bucket.
+    pub ropes: BTreeMap<Size, Rope>,
 }
 
 impl Network {
@@ -41,13 +45,12 @@ impl Network {
             dit.head_dim,
             Dit::parameter_count(&dit)?,
             config.data.size,
-            encoders.order.positions().len()
+            encoders.tokens(config.data.size)
         )));
         let mut attention =
             config
                 .attention
                 .init(dit.layers, dit.heads, dit.head_dim, config.seed, &device)?;
-        attention.set_positions(encoders.order.positions());
         let model = match checkpoint {
             Some(checkpoint) => {
                 attention.restore(checkpoint.attention()?)?;
@@ -55,15 +58,25 @@ impl Network {
             }
             None => Dit::random(&dit, config.seed, &device)?,
         };
-        let rope = Rope::new(encoders.order.positions(), dit.head_dim, &device);
+        let ropes = encoders.orders.iter();
+        let ropes = ropes
+            .map(|(&size, order)| (size, Rope::new(order.positions(), dit.head_dim, &device)))
+            .collect();
         Ok(Self {
             config,
             encoders,
             device,
             model,
             attention,
-            rope,
+            ropes,
         })
+    }
+
+    /// The attention, told where the tokens of a clip of this size lie.
+    pub fn attention_at(&self, size: Size) -> SparseAttention {
+        let mut attention = self.attention.clone();
+        attention.set_positions(self.encoders.orders[&size].positions());
+        attention
     }
 
     /// A run's newest weights and their step, with `settings` on top of the run's own.

@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use dsv_attention::{Mode, Stage};
-use dsv_data::{Video, VideoFile};
+use dsv_data::{Encoder, Format, Size, Video, VideoFile};
 use dsv_dit::Sampler;
 
 use crate::batch::upload;
 use crate::network::Network;
 use crate::{Error, Event, Report, Settings};
 
+/// `size` is the bucket to use unless `sample.aspect` names one.
 pub(crate) fn generate(
     network: &Network,
     prompt: &str,
+    size: Size,
     report: &mut Report,
 ) -> Result<Video, Error> {
     let Network {
@@ -20,22 +22,27 @@ pub(crate) fn generate(
         encoders,
         device,
         model,
-        attention,
-        rope,
+        ropes,
+        ..
     } = network;
-    let text = [encoders.text.encode(prompt)?, encoders.text.encode("")?];
-    let text = text.map(|values| upload(values, encoders.text.shape(), device));
+    let size = match config.sample.aspect {
+        Some(aspect) => config.decoder()?.size_for(aspect),
+        None => size,
+    };
+    let (rope, attention) = (&ropes[&size], &network.attention_at(size));
+    let text = [encoders.embed(prompt)?, encoders.embed("")?];
+    let text = text.map(|values| upload(values, encoders.text_shape(), device));
     let total = config.sample.steps;
     let latent = Sampler::new(total, config.sample.guidance, config.train.shift).sample(
-        &encoders.order,
+        &encoders.orders[&size],
         text,
         config.sample.seed,
         |tokens, time, text| model.forward(tokens, &[time], text, rope, attention),
         |done| report(Event::Sampling { done, total }),
     )?;
     Ok(Video::new(
-        config.format()?,
-        encoders.video.decode(&latent, config.data.size.dims())?,
+        Format::new(size, config.data.fps)?,
+        encoders.video.decode(&latent, size.dims())?,
     )?)
 }
 
@@ -54,5 +61,10 @@ pub fn sample(
             "the run is still in stage 1 at step {step}, so attention is dense"
         )));
     }
-    Ok(file.write(&generate(&network, prompt, report)?)?)
+    Ok(file.write(&generate(
+        &network,
+        prompt,
+        network.config.data.size,
+        report,
+    )?)?)
 }

@@ -38,7 +38,7 @@ pub fn train(settings: &Settings, resume: bool, report: &mut Report) -> Result<P
         .flatten();
     let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
     if found.kind == DeviceChoice::Cpu {
-        memory::check_host(&config, encoders.order.positions().len())?;
+        memory::check_host(&config, encoders.tokens(config.data.size))?;
     }
     let dataset = data::dataset(&config, &encoders, report)?;
     let mut progress = Progress {
@@ -147,7 +147,7 @@ impl Trainer {
                 metrics.held_out_loss = Some(eval::held_out_loss(
                     network,
                     &self.dataset.held_out,
-                    &network.attention,
+                    |_, _, _, _| Ok(()),
                 )?);
             }
             log.append(&metrics)?;
@@ -179,23 +179,21 @@ impl Trainer {
             device,
             model,
             attention,
-            rope,
+            ropes,
         } = &mut self.network;
-        let batch = Batch::new(
-            &self.shuffle.draws(&self.dataset.train, step, config),
-            encoders,
-            device,
-        )?;
+        let draws = self.shuffle.draws(&self.dataset.train, step, config);
+        let (size, batch) = (draws[0].size(), Batch::new(&draws, encoders, device)?);
+        attention.set_positions(encoders.orders[&size].positions());
 
         // The predictors learn on the way forward only, not again when a block is recomputed.
         let observed = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
             attention.observe(block, q, k)
         });
-        let recompute = memory::should_recompute(config, encoders.order.positions().len());
+        let recompute = memory::should_recompute(config, encoders.tokens(size));
         let recompute = recompute.then_some(&*attention as &dyn SelfAttention);
         let (loss, gradients) = Pass {
             model,
-            rope,
+            rope: &ropes[&size],
             attention: &observed,
             recompute,
         }
@@ -245,6 +243,7 @@ impl Trainer {
         VideoFile::new(&run.sample_path())?.write(&sample::generate(
             &self.network,
             prompt,
+            example.size,
             report,
         )?)?;
         report(Event::Note(format!(

@@ -28,7 +28,7 @@ pub enum Command {
     },
     /// List the clips that training would use, and what is skipped and why
     Check {
-        /// A WebVid CSV, its folder, or a folder of videos or frame folders with .txt captions
+        /// A CSV, TSV or JSON manifest, a tar shard, or a folder of one manifest, shards or clips
         path: PathBuf,
         #[command(flatten)]
         clips: Clips,
@@ -39,7 +39,13 @@ pub enum Command {
         json: bool,
     },
     /// Decode and encode clips into the cache; train does this when needed
-    Prepare(Training),
+    Prepare {
+        #[command(flatten)]
+        training: Training,
+        /// Also cache this prompt, for sampling later; may be repeated
+        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+        prompt: Vec<String>,
+    },
     /// Generate a video from a run
     Sample {
         #[command(flatten)]
@@ -50,6 +56,9 @@ pub enum Command {
         /// The file to write: .gif, or .mp4 with FFmpeg
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+        /// Use the run's size that is nearest to this shape [default: its --size]
+        #[arg(long, value_name = "WIDTH:HEIGHT")]
+        aspect: Option<String>,
         /// Seed of the noise [default: 0]
         #[arg(long, value_name = "N")]
         seed: Option<u64>,
@@ -91,7 +100,7 @@ pub struct Overrides {
 
 #[derive(Args)]
 pub struct Clips {
-    /// The folder of a manifest's videos [default: videos/ beside it]
+    /// The folder of a manifest's videos [default: videos/ or video/ beside it]
     #[arg(long, value_name = "DIR")]
     videos: Option<PathBuf>,
     /// tiny, small, wan-1.3b, 0.8b, 2.7b or 30b [default: tiny]
@@ -100,6 +109,18 @@ pub struct Clips {
     /// In pixels [default: 16x64x64 for tiny, else 16x256x512]
     #[arg(long, value_name = "FRAMESxHEIGHTxWIDTH")]
     size: Option<String>,
+    /// Draw this many of the clips that pass the filters and whose video is present
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// Keep clips whose caption contains this regular expression, in any case
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    filter: Option<String>,
+    /// Keep clips at least this long
+    #[arg(long, value_name = "S")]
+    min_seconds: Option<f64>,
+    /// Keep clips at most this long
+    #[arg(long, value_name = "S")]
+    max_seconds: Option<f64>,
 }
 
 #[derive(Args)]
@@ -118,7 +139,7 @@ pub struct Compute {
 pub struct Training {
     /// A TOML file of settings; flags override it
     config: Option<PathBuf>,
-    /// A WebVid CSV, its folder, or a folder of videos or frame folders with .txt captions
+    /// A CSV, TSV or JSON manifest, a tar shard, or a folder of one manifest, shards or clips
     #[arg(long, value_name = "PATH")]
     data: Option<PathBuf>,
     #[command(flatten)]
@@ -172,6 +193,10 @@ impl Overrides {
 impl Clips {
     fn apply(&self, settings: &mut Settings) -> Result<()> {
         set(settings, "data.videos", &self.videos)?;
+        set(settings, "data.subset.limit", &self.limit)?;
+        set(settings, "data.subset.filter", &self.filter)?;
+        set(settings, "data.subset.min_seconds", &self.min_seconds)?;
+        set(settings, "data.subset.max_seconds", &self.max_seconds)?;
         set(settings, "model.preset", &self.model)?;
         set(settings, "data.size", &self.size)
     }

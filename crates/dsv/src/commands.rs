@@ -23,8 +23,14 @@ pub fn run(command: Command) -> Result<()> {
             overrides,
             json,
         } => check(&clips.settings(&path, &overrides)?, json, report)?,
-        Command::Prepare(training) => {
-            let dataset = dsv_train::prepare(&training.settings()?, report)?;
+        Command::Prepare { training, prompt } => {
+            let mut settings = training.settings()?;
+            set(
+                &mut settings,
+                "data.prompts",
+                &Some(prompt).filter(|all| !all.is_empty()),
+            )?;
+            let dataset = dsv_train::prepare(&settings, report)?;
             let (train, held_out) = (dataset.train.len(), dataset.held_out.len());
             writeln!(
                 stdout(),
@@ -35,11 +41,13 @@ pub fn run(command: Command) -> Result<()> {
             trained,
             prompt,
             out,
+            aspect,
             seed,
             steps,
             guidance,
         } => {
             let mut settings = trained.settings()?;
+            set(&mut settings, "sample.aspect", &aspect)?;
             set(&mut settings, "sample.seed", &seed)?;
             set(&mut settings, "sample.steps", &steps)?;
             set(&mut settings, "sample.guidance", &guidance)?;
@@ -107,9 +115,7 @@ fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Res
                 "{lead}{}",
                 json!({"id": id, "reason": reason.to_string()})
             );
-        } else if matches!(reason, dsv_data::ClipError::NoFile(_)) {
-            report(event);
-        } else {
+        } else if !matches!(reason, dsv_data::ClipError::NoFile(_)) {
             written = writeln!(out, "skip {id}: {reason}");
         }
         skipped += 1;
@@ -124,7 +130,9 @@ fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Res
             |clip: &dsv_data::Clip| clip.path().map(|path| path.to_string_lossy().into_owned());
         let clips = clips
             .iter()
-            .map(|clip| json!({"id": clip.id, "caption": clip.caption, "path": path(clip)}));
+            .map(|(clip, size)| {
+                json!({"id": clip.id, "caption": clip.caption, "path": path(clip), "size": size})
+            });
         let lead = if skipped == 0 { "{\"skipped\":[" } else { "" };
         writeln!(
             out,
@@ -132,7 +140,7 @@ fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Res
             serde_json::Value::from_iter(clips)
         )?;
     } else {
-        for clip in clips {
+        for (clip, _) in clips {
             writeln!(out, "use  {}: {:?}", clip.id, clip.caption)?;
         }
         writeln!(out, "{} clips usable, {skipped} skipped", clips.len())?;

@@ -15,9 +15,6 @@ pub struct Console {
     bar: Option<ProgressBar>,
     last_line: Instant,
     stage: Option<u8>,
-    /// Rows without a file are the everyday case, so they are counted apart from other skips.
-    missing: u64,
-    first_missing: String,
     skipped: u64,
 }
 
@@ -27,15 +24,18 @@ impl Console {
             bar: None,
             last_line: Instant::now(),
             stage: None,
-            missing: 0,
-            first_missing: String::new(),
             skipped: 0,
         }
     }
 
     pub fn show(&mut self, event: Event) {
         match event {
-            Event::Note(text) => self.line(&text),
+            Event::Note(text) | Event::Data(dsv_data::Event::Note(text)) => self.line(&text),
+            Event::Data(dsv_data::Event::Listing { rows })
+                if self.last_line.elapsed() >= LOG_INTERVAL =>
+            {
+                self.line(&format!("listed {rows} clips so far"));
+            }
             Event::Data(dsv_data::Event::Skipped { id, reason }) => self.skip(&id, &reason),
             Event::Data(dsv_data::Event::Progress { done, total }) => {
                 self.advance(
@@ -45,9 +45,6 @@ impl Console {
                     String::new(),
                     false,
                 );
-                if done == total {
-                    self.sum_up_skips();
-                }
             }
             Event::Step { metrics, total } => self.step(&metrics, total),
             Event::Sampling { done, total } => {
@@ -58,31 +55,15 @@ impl Console {
     }
 
     fn skip(&mut self, id: &str, reason: &ClipError) {
-        if let ClipError::NoFile(path) = reason {
-            self.missing += 1;
-            if self.missing == 1 {
-                self.first_missing = path.display().to_string();
-            }
-        } else {
-            self.skipped += 1;
-            if self.skipped <= NAMED_SKIPS {
-                self.line(&format!("skipped {id}: {reason}"));
-            }
+        // Rows without a file are the everyday case, so only their count is shown.
+        if matches!(reason, ClipError::NoFile(_)) {
+            return;
         }
-    }
-
-    fn sum_up_skips(&mut self) {
-        if self.missing > 0 {
-            self.line(&format!(
-                "skipped {} rows with no video file, such as {}",
-                self.missing, self.first_missing
-            ));
-        }
-        if self.skipped > NAMED_SKIPS {
-            self.line(&format!(
-                "skipped {} more clips; `dsv check` lists them",
-                self.skipped - NAMED_SKIPS
-            ));
+        self.skipped += 1;
+        if self.skipped <= NAMED_SKIPS {
+            self.line(&format!("skipped {id}: {reason}"));
+        } else if self.skipped == NAMED_SKIPS + 1 {
+            self.line("more clips are skipped; `dsv check` lists them all");
         }
     }
 

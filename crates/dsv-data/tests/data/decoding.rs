@@ -7,7 +7,7 @@ use image::AnimationDecoder;
 use tempfile::tempdir;
 
 use crate::support::{has_ffmpeg, real_videos};
-use crate::{format, survey};
+use crate::{decoder, format, survey};
 
 /// 16 x 48 pixels: red at the sides, and grey at `level` in the middle 24 columns.
 fn banded_frame(level: u8) -> Vec<u8> {
@@ -37,9 +37,9 @@ fn frames_are_picked_by_time_and_cropped_not_squeezed() {
         .unwrap();
     fs::write(root.path().join(format!("{name}.txt")), "bands").unwrap();
 
-    let wanted = format("4x8x8", 4);
-    let video = survey(root.path(), wanted).unwrap().0[0]
-        .decode(wanted)
+    let wanted = decoder("4x8x8", 4);
+    let video = wanted
+        .decode(&survey(root.path(), &wanted).unwrap().0[0])
         .unwrap();
     for (frame, level) in video.rgb().chunks(8 * 8 * 3).zip([40, 80, 120, 160]) {
         assert!(
@@ -47,7 +47,7 @@ fn frames_are_picked_by_time_and_cropped_not_squeezed() {
             "{level}: {frame:?}"
         );
     }
-    let message = survey(root.path(), format("5x8x8", 4))
+    let message = survey(root.path(), &decoder("5x8x8", 4))
         .unwrap_err()
         .to_string();
     assert!(message.contains("4 of the 5 frames"), "{message}");
@@ -60,9 +60,9 @@ fn images_are_cropped_not_squeezed() {
     fs::write(root.path().join("a.txt"), "bands").unwrap();
     let image = image::RgbImage::from_raw(48, 16, banded_frame(90)).unwrap();
     image.save(root.path().join("a/0.png")).unwrap();
-    let wanted = format("1x8x8", 12);
-    let video = survey(root.path(), wanted).unwrap().0[0]
-        .decode(wanted)
+    let wanted = decoder("1x8x8", 12);
+    let video = wanted
+        .decode(&survey(root.path(), &wanted).unwrap().0[0])
         .unwrap();
     assert_eq!(video.rgb(), [90; 8 * 8 * 3]);
 }
@@ -96,9 +96,9 @@ fn a_gif_keeps_the_pixels_and_the_duration() {
 
 #[test]
 fn rendered_clips_show_what_their_captions_say() {
-    let format = format("2x32x32", 12);
-    for clip in check(&Source::Rendered, format, &mut |_| {}).unwrap() {
-        let video = clip.decode(format).unwrap();
+    let decoder = decoder("2x32x32", 12);
+    for (clip, _) in check(&Source::rendered(), &decoder, &mut |_| {}).unwrap() {
+        let video = decoder.decode(&clip).unwrap();
         let centre = |frame: &[u8]| {
             let lit = frame
                 .chunks(3)
@@ -173,7 +173,7 @@ fn awkward_real_videos_are_decoded_or_skipped() {
             count += 1;
         }
     }
-    let (clips, skipped) = survey(root.path(), format("2x16x24", 25)).unwrap();
+    let (clips, skipped) = survey(root.path(), &decoder("2x16x24", 25)).unwrap();
     let expected = [
         "flower_audio_only: the file has no video stream",
         "testsrc2_mpeg4: too short: 1 of the 2 frames needed",

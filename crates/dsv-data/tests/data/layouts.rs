@@ -1,114 +1,182 @@
-//! Guards against manifests and folders being misread, and against one bad clip ending a job.
+//! Guards against a data set's layout going unrecognised, or pairing a video with the wrong caption.
 
 use std::fs;
 use std::path::Path;
 
-use dsv_data::{Source, Video, VideoFile};
+use dsv_data::{Columns, Source};
 use tempfile::tempdir;
 
 use crate::support::has_ffmpeg;
-use crate::{format, survey, write_frames};
+use crate::{decoder, grey_video, pairs, survey, survey_source, write, write_frames};
 
-fn write_video(path: &Path) {
-    let video = Video::new(format("4x16x16", 12), vec![128; 4 * 16 * 16 * 3]).unwrap();
-    VideoFile::new(path).unwrap().write(&video).unwrap();
-}
-
-#[test]
-fn every_way_of_saving_a_manifest_gives_the_same_clips() {
-    if !has_ffmpeg() {
-        return;
-    }
-    let root = tempdir().unwrap();
-    write_video(&root.path().join("videos/001_050/11.mp4"));
-    write_video(&root.path().join("videos/12.mp4"));
-    let plain = "videoid,contentUrl,duration,page_dir,name\n\
-                 11,,PT00H00M04S,001_050,\"a \"\"café\"\",\nat night\"\n12,,PT00H00M04S,,rain\n";
-    let other_order = "videoid,name,page_idx,page_dir,duration,contentUrl\r\n\
-                       11,\"a \"\"café\"\",\nat night\",1,001_050,,\r\n12,rain,1,002_100,,\r\n";
-    let spreadsheet = "\u{feff}My clips;;\n\n;Video ID; Page_Dir ;NAME\n\
-                       0;11.0;001_050;\"a \"\"café\"\",\nat night\"\n;;;\n1;12.0;;rain";
-    let utf16 = format!("\u{feff}{plain}")
-        .encode_utf16()
-        .flat_map(u16::to_le_bytes)
-        .collect();
-    let windows_1252 = plain.chars().map(|c| c as u8).collect();
-    for bytes in [
-        plain.into(),
-        other_order.into(),
-        spreadsheet.into(),
-        utf16,
-        windows_1252,
-    ] {
-        fs::write::<_, Vec<u8>>(root.path().join("results.csv"), bytes).unwrap();
-        let (clips, skipped) = survey(root.path(), format("2x8x8", 12)).unwrap();
-        let clips: Vec<_> = clips
+/// Each clip's caption and the grey level of its video, to the nearest 50.
+fn seen(path: &Path, videos: Option<&Path>) -> (Vec<(String, u8)>, Vec<String>) {
+    let decoder = decoder("2x8x8", 12);
+    let source = Source::open(path, videos, &Columns::default()).unwrap();
+    let (clips, skipped) = survey_source(&source, &decoder).unwrap();
+    let level = |clip| (decoder.decode(clip).unwrap().rgb()[0] + 25) / 50 * 50;
+    (
+        clips
             .iter()
-            .map(|clip| (&*clip.id, &*clip.caption))
-            .collect();
-        assert_eq!(clips, [("11", "a \"café\",\nat night"), ("12", "rain")]);
-        assert_eq!(skipped, [""; 0]);
+            .map(|clip| (clip.caption.clone(), level(clip)))
+            .collect(),
+        skipped,
+    )
+}
+
+fn dark_and_light() -> Vec<(String, u8)> {
+    vec![("dark".into(), 50), ("light".into(), 200)]
+}
+
+fn tar(members: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for (name, bytes) in members {
+        let mut header = tar::Header::new_gnu();
+        // Written directly, because the builder refuses a name with `..`.
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_size(bytes.len() as u64);
+        header.set_cksum();
+        builder.append(&header, *bytes).unwrap();
     }
+    builder.into_inner().unwrap()
 }
 
 #[test]
-fn bad_rows_and_files_are_skipped_with_their_reasons() {
+fn manifests_find_their_videos() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let (dark, light) = (grey_video(50), grey_video(200));
+    for (manifest, text, files) in [
+        (
+            "OpenVid-1M.csv",
+            "video,caption,aesthetic score,frame,fps,seconds\n---a.mp4,dark,5,4,12,0.3\nb.mp4,light,5,4,12,0.3\n",
+            ["video/---a.mp4", "video/b.mp4"],
+        ),
+        (
+            "VidGen_1M_video_caption.json",
+            r#"[{"vid": "-a-Scene-1", "caption": "dark"}, {"vid": "b-Scene-2", "caption": "light"}]"#,
+            [
+                "VidGen_video_0/-a-Scene-1.mp4",
+                "VidGen_video_1/b-Scene-2.mp4",
+            ],
+        ),
+        (
+            "metadata.jsonl",
+            "{\"file_name\": \"x/1.mp4\", \"text\": \"dark\"}\n{\"text\": [\"light\", \"pale\"], \"File Name\": \"y/1.mp4\"}",
+            ["x/1.mp4", "y/1.mp4"],
+        ),
+        (
+            "list.tsv",
+            "id\tprompt\tpath\n7\tdark\t.\\videos\\a.mp4\n8\tlight\thttp:b.mp4\n",
+            ["videos/a.mp4", "videos/http:b.mp4"],
+        ),
+        (
+            "results.csv",
+            "videoid,page_dir,name\n1,002,dark\n2,,light\n",
+            ["videos/002/1.mp4", "videos/001/2.mp4"],
+        ),
+    ] {
+        let root = tempdir().unwrap();
+        write(root.path(), manifest, text);
+        write(root.path(), files[0], &dark);
+        write(root.path(), files[1], &light);
+        assert_eq!(
+            seen(root.path(), None),
+            (dark_and_light(), vec![]),
+            "{manifest}"
+        );
+    }
+
+    let root = tempdir().unwrap();
+    write(
+        root.path(),
+        "lists/all.csv",
+        "path,text\n/old/x/1.mp4,dark\n/old/y/1.mp4,light\n1.mp4,either\n",
+    );
+    write(root.path(), "new/x/1.mp4", &dark);
+    write(root.path(), "new/y/1.mp4", &light);
+    let (clips, skipped) = seen(&root.path().join("lists"), Some(&root.path().join("new")));
+    assert_eq!(clips, dark_and_light());
+    assert!(
+        skipped[0].contains("have this name; give the path"),
+        "{skipped:?}"
+    );
+}
+
+#[test]
+fn shards_read_the_same_packed_or_unpacked() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let (dark, light) = (grey_video(50), grey_video(200));
+    let members: [(&str, &[u8]); 7] = [
+        ("000.txt", b"dark"),
+        ("000.json", b"{}"),
+        ("000.mp4", &dark),
+        ("001.json", br#"{"status": "failed_to_download"}"#),
+        ("001.txt", b"lost"),
+        ("002.json", br#"{"id": 2, "caption": "light"}"#),
+        ("002.mp4", &light),
+    ];
+    let root = tempdir().unwrap();
+    let whole = tar(&members);
+    write(root.path(), "packed/00000.tar", &whole);
+    write(
+        root.path(),
+        "packed/input.csv",
+        "videoid,name\n1,unrelated\n",
+    );
+    for (name, bytes) in members {
+        write(root.path(), &format!("unpacked/00000/{name}"), bytes);
+    }
+    write(root.path(), "unpacked/00000_stats.json", r#"{"count": 3}"#);
+    for path in ["packed", "packed/00000.tar", "unpacked", "unpacked/00000"] {
+        let (clips, skipped) = seen(&root.path().join(path), None);
+        assert_eq!(clips, dark_and_light(), "{path}");
+        assert!(
+            skipped.len() == 1 && skipped[0].contains("001: no video file"),
+            "{skipped:?}"
+        );
+    }
+
+    write(root.path(), "cut/00000.tar", &whole[..whole.len() - 1600]);
+    let (clips, skipped) = seen(&root.path().join("cut"), None);
+    assert_eq!(clips, dark_and_light()[..1]);
+    assert!(skipped[0].contains("cut short"), "{skipped:?}");
+}
+
+#[test]
+fn a_member_is_read_in_place_whatever_its_name() {
     if !has_ffmpeg() {
         return;
     }
     let root = tempdir().unwrap();
-    let file = |name: &str| root.path().join(name);
-    write_video(&file("good.mp4"));
-    write_video(&file("blank.mp4"));
-    fs::write(file("page.mp4"), "\n<!DOCTYPE html><html>403</html>").unwrap();
-    fs::write(file("cut.mp4"), &fs::read(file("good.mp4")).unwrap()[..100]).unwrap();
-    fs::write(file("list.mp4"), "ffconcat version 1.0\nfile good.mp4\n").unwrap();
-    let rows = "videoid,name\ngood,a\ngone,b\ngood,c\nblank, \n../good,d\ngood,e,f\npage,g\ncut,h\nlist,i\n";
-    fs::write(file("rows.csv"), rows).unwrap();
-
-    let (clips, skipped) = survey(&file("rows.csv"), format("2x8x8", 12)).unwrap();
-    assert_eq!(clips.len(), 1);
-    let expected = [
-        "gone: no video file",
-        "good: an earlier clip",
-        "blank: no caption",
-        "../good: bad row: line 6",
-        "good: bad row: line 7 has 3 cells",
-        "page: the file is an HTML page",
-        "cut: cannot be decoded",
-        "list: cannot be decoded",
-    ];
-    assert_eq!(skipped.len(), expected.len(), "{skipped:?}");
-    for (line, start) in skipped.iter().zip(expected) {
-        assert!(line.starts_with(start), "{line}");
-    }
+    let members: [(&str, &[u8]); 2] = [("../a.mp4", &grey_video(50)), ("../a.txt", b"dark")];
+    write(root.path(), "data/a,b:c.tar", tar(&members));
+    assert_eq!(
+        seen(&root.path().join("data"), None).0,
+        dark_and_light()[..1]
+    );
+    assert_eq!(fs::read_dir(root.path()).unwrap().count(), 1);
 }
 
 #[test]
-fn a_manifest_that_cannot_be_used_names_the_cause() {
+fn an_action_class_is_the_caption() {
     let root = tempdir().unwrap();
-    let path = root.path().join("rows.csv");
-    let unclosed = format!("videoid,name\n1,\"{}", "x\n".repeat(1 << 20));
-    for (text, cause) in [
-        ("id,text\n1,a\n", "`videoid` and `name`"),
-        ("videoid,name\n1,a\n2,b\n", "all 2 were skipped"),
-        (
-            "videoid,name\r\n1,a\r\n2,\"b\r\n3,c\r\n",
-            "line 3 has an unclosed quote",
-        ),
-        (&unclosed, "line 2 is over 1 MiB"),
+    for name in [
+        "ApplyEyeMakeup/v_ApplyEyeMakeup_g08_c01",
+        "HandstandPushups/v_HandStandPushups_g01_c02",
     ] {
-        fs::write(&path, text).unwrap();
-        let message = survey(&path, format("2x8x8", 12)).unwrap_err().to_string();
-        assert!(message.contains(cause), "{message}");
+        write_frames(root.path(), name, 2, 0);
+        fs::remove_file(root.path().join(format!("{name}.txt"))).unwrap();
     }
-    fs::write(root.path().join("more.csv"), "").unwrap();
-    assert!(
-        Source::open(root.path(), None)
-            .unwrap_err()
-            .to_string()
-            .contains("2 manifests")
-    );
+    let (clips, _) = survey(root.path(), &decoder("2x8x8", 12)).unwrap();
+    let captions: Vec<_> = pairs(&clips)
+        .into_iter()
+        .map(|(_, caption)| caption)
+        .collect();
+    assert_eq!(captions, ["Apply Eye Makeup", "Handstand Pushups"]);
 }
 
 #[test]
@@ -119,13 +187,13 @@ fn frame_folders_are_read_in_numeric_order() {
     write_frames(root.path(), "silent", 12, 0);
     fs::remove_file(root.path().join("silent.txt")).unwrap();
 
-    let format = format("11x4x4", 12);
-    let (clips, skipped) = survey(root.path(), format).unwrap();
+    let decoder = decoder("11x4x4", 12);
+    let (clips, skipped) = survey(root.path(), &decoder).unwrap();
     assert_eq!(
         (&*clips[0].id, &*clips[0].caption),
         ("day/walk.v2", "about day/walk.v2")
     );
-    let video = clips[0].decode(format).unwrap();
+    let video = decoder.decode(&clips[0]).unwrap();
     let levels: Vec<u8> = video.rgb().iter().step_by(4 * 4 * 3).copied().collect();
     assert_eq!(levels, (1..=11).map(|n| 10 * n).collect::<Vec<_>>());
     assert!(skipped[0].starts_with("silent: no caption"), "{skipped:?}");

@@ -1,28 +1,63 @@
 //! Data sets as users hold them, through the crate's public interface.
 
+mod buckets;
 mod cache;
 mod decoding;
 mod layouts;
+mod manifests;
+mod subsets;
 #[path = "../../../../tests/support.rs"]
 mod support;
 
 use std::path::Path;
 
-use dsv_data::{Clip, Error, Event, Format, Source, check};
+use dsv_data::{Clip, Columns, Decoder, Error, Event, Format, Source, Video, VideoFile, check};
 
 fn format(size: &str, fps: u32) -> Format {
     Format::new(size.parse().unwrap(), fps).unwrap()
 }
 
+fn decoder(size: &str, fps: u32) -> Decoder {
+    Decoder::new(format(size, fps))
+}
+
 /// The usable clips, and a line `id: reason` for each other one.
-fn survey(path: &Path, format: Format) -> Result<(Vec<Clip>, Vec<String>), Error> {
+type Survey = Result<(Vec<Clip>, Vec<String>), Error>;
+
+fn survey(path: &Path, decoder: &Decoder) -> Survey {
+    survey_source(&Source::open(path, None, &Columns::default())?, decoder)
+}
+
+fn survey_source(source: &Source, decoder: &Decoder) -> Survey {
     let mut skipped = Vec::new();
-    let clips = check(&Source::open(path, None)?, format, &mut |event| {
+    let clips = check(source, decoder, &mut |event| {
         if let Event::Skipped { id, reason } = event {
             skipped.push(format!("{id}: {reason}"));
         }
     })?;
-    Ok((clips, skipped))
+    Ok((clips.into_iter().map(|(clip, _)| clip).collect(), skipped))
+}
+
+fn pairs(clips: &[Clip]) -> Vec<(&str, &str)> {
+    clips
+        .iter()
+        .map(|clip| (&*clip.id, &*clip.caption))
+        .collect()
+}
+
+fn write(root: &Path, name: &str, bytes: impl AsRef<[u8]>) {
+    let path = root.join(name);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(path, bytes).unwrap();
+}
+
+/// An MP4 of four grey frames, at 12 a second.
+fn grey_video(level: u8) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("grey.mp4");
+    let video = Video::new(format("4x16x16", 12), vec![level; 4 * 16 * 16 * 3]).unwrap();
+    VideoFile::new(&path).unwrap().write(&video).unwrap();
+    std::fs::read(path).unwrap()
 }
 
 /// A frame folder with its caption. Frame `n`, from 1, is grey at `level + 10 n`.

@@ -1,7 +1,7 @@
 //! The settings that a user leaves out. Several follow from the preset and the size.
 
 use dsv_attention::AttentionConfig;
-use dsv_data::Size;
+use dsv_data::{Aspect, Size};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use dsv_kernels::{Density, Unit};
 
@@ -86,7 +86,13 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             cache: ".dsv-cache".into(),
             size,
             fps: 12,
+            aspects: Aspect::usual(size),
             held_out: 0.1,
+            max_bad: 0.9,
+            timeout: 120,
+            prompts: Vec::new(),
+            columns: Default::default(),
+            subset: Default::default(),
         },
         codec: Codec { factor, channels },
         text,
@@ -116,6 +122,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
         },
         sample: Sample {
             prompt: None,
+            aspect: None,
             seed: 0,
             steps: 20,
             guidance: if tiny { 1.5 } else { 3.0 },

@@ -11,6 +11,7 @@ pub(super) fn bad_value(key: &str, message: &str) -> Error {
         ("u32", "a whole number"),
         ("usize", "a whole number"),
         ("f32", "a number"),
+        ("f64", "a number"),
     ];
     let plain = |text: String, (kind, words)| {
         text.replace(&format!("expected {kind}"), &format!("expected {words}"))

@@ -5,9 +5,10 @@ mod mistakes;
 mod settings;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use dsv_attention::AttentionConfig;
-use dsv_data::{Format, Size};
+use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use serde::{Deserialize, Serialize};
 
@@ -45,7 +46,13 @@ pub(crate) struct Data {
     pub cache: PathBuf,
     pub size: Size,
     pub fps: u32,
+    pub aspects: Vec<Aspect>,
     pub held_out: f32,
+    pub max_bad: f32,
+    pub timeout: u32,
+    pub prompts: Vec<String>,
+    pub columns: Columns,
+    pub subset: Subset,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,6 +102,7 @@ pub(crate) struct Train {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Sample {
     pub prompt: Option<String>,
+    pub aspect: Option<Aspect>,
     pub seed: u64,
     pub steps: usize,
     pub guidance: f32,
@@ -116,8 +124,11 @@ impl Config {
         dit
     }
 
-    pub fn format(&self) -> Result<Format, Error> {
-        Ok(Format::new(self.data.size, self.data.fps)?)
+    pub fn decoder(&self) -> Result<Decoder, Error> {
+        let data = &self.data;
+        Ok(Decoder::new(Format::new(data.size, data.fps)?)
+            .with_timeout(Duration::from_secs(data.timeout.into()))
+            .with_aspects(&data.aspects, self.codec.factor * PATCH)?)
     }
 
     fn validate(&self) -> Result<(), Error> {
@@ -130,6 +141,8 @@ impl Config {
         } = self;
         for (key, value, least, most) in [
             ("data.held_out", data.held_out, 0.0, 0.5),
+            ("data.max_bad", data.max_bad, 0.0, 1.0),
+            ("data.timeout", data.timeout as f32, 1.0, 86_400.0),
             ("text.tokens", text.tokens as f32, 1.0, 4096.0),
             ("train.steps", train.steps as f32, 1.0, 1e9),
             ("train.batch", train.batch as f32, 1.0, 1024.0),
@@ -153,7 +166,7 @@ impl Config {
                 "--videos (data.videos) needs a manifest; add --data".into(),
             ));
         }
-        self.format()?;
+        data.subset.validate()?;
         self.dit().validate()?;
         self.attention.validate()?;
         crate::data::Encoders::new(self)?;

@@ -11,11 +11,12 @@ use super::{Config, VERSION, mistakes};
 use crate::Error;
 
 /// Settings that the weights, or the order of the data, depend on. Each precedes those it decides.
-const FIXED: [&str; 10] = [
+const FIXED: [&str; 11] = [
     "model.preset",
     "model",
     "data.size",
     "data.fps",
+    "data.aspects",
     "data.held_out",
     "codec",
     "text",

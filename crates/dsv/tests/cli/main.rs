@@ -1,5 +1,6 @@
 //! The `dsv` program, run as a user runs it.
 
+mod data;
 mod mistakes;
 mod resume;
 #[path = "../../../../tests/support.rs"]

@@ -68,6 +68,17 @@ fn a_mistake_gets_one_message_and_starts_no_run() {
         ("train --size 256", "FRAMESxHEIGHTxWIDTH"),
         ("train --size 9999x9999x9999", "1024 frames"),
         ("train --model huge", "`small`"),
+        ("train --limit 0", "limit of 0"),
+        ("train --filter (", "not a regular expression"),
+        (
+            "train --min-seconds 9 --max-seconds 2",
+            "no range of durations",
+        ),
+        (
+            "train --set data.subset.limt=3",
+            "did you mean `data.subset.limit`?",
+        ),
+        ("train --set data.aspects=['wide']", "WIDTH:HEIGHT"),
         ("train --steps 0", "train.steps is 0"),
         ("train --density 1.5", "density"),
         ("train --set train.learning_rate=nan", "train.learning_rate"),

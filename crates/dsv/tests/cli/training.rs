@@ -127,8 +127,8 @@ fn frame_folders_train_without_ffmpeg() {
     let checked = folder.json("check clips --size 4x32x32 --json");
     let expected = serde_json::json!({
         "clips": [
-            {"id": "a", "caption": "clip \"a\"", "path": "clips/a"},
-            {"id": "b", "caption": "clip \"b\"", "path": "clips/b"},
+            {"id": "a", "caption": "clip \"a\"", "path": "clips/a", "size": "4x32x32"},
+            {"id": "b", "caption": "clip \"b\"", "path": "clips/b", "size": "4x32x32"},
         ],
         "skipped": [{"id": "short", "reason": "too short: 3 of the 4 frames needed"}],
     });

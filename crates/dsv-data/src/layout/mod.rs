@@ -1,0 +1,110 @@
+//! Tells the layouts of data sets apart.
+
+mod folder;
+mod shard;
+mod sidecar;
+
+use std::path::{Path, PathBuf};
+
+use crate::files::{VIDEO_EXTENSIONS, entries, has_extension};
+use crate::manifest::{Columns, Manifest};
+use crate::subset::Chooser;
+use crate::{Error, rendered};
+
+const TABLES: [&str; 4] = ["csv", "tsv", "jsonl", "ndjson"];
+
+#[derive(Clone, Debug)]
+pub(crate) enum Layout {
+    Rendered,
+    Manifest(Manifest),
+    Shard(PathBuf),
+    Folder {
+        root: PathBuf,
+        /// Why a file there that looks like a manifest is not one.
+        passed_over: Option<String>,
+    },
+}
+
+impl Layout {
+    pub fn recognise(path: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
+        let metadata = path.metadata().map_err(Error::io(path))?;
+        if let Some(videos) = videos {
+            videos.read_dir().map_err(Error::io(videos))?;
+        }
+        let layout = if metadata.is_dir() {
+            Self::of_folder(path, videos, columns)?
+        } else if !metadata.is_file() {
+            return Err(Error::file(path, "not a regular file; save it as one"));
+        } else if has_extension(path, &["tar"]) {
+            Self::Shard(path.to_owned())
+        } else if has_extension(path, &VIDEO_EXTENSIONS) {
+            return Err(Error::file(path, "a single video; name its folder"));
+        } else if has_extension(path, &["gz", "tgz", "zip", "zst", "bz2", "xz"]) {
+            return Err(Error::file(path, "a compressed file; unpack it first"));
+        } else if has_extension(path, &["parquet", "xlsx", "xls", "ods"]) {
+            return Err(Error::file(path, "not a text table; save it as CSV"));
+        } else {
+            Self::Manifest(Manifest::open(path, videos, columns)?)
+        };
+        if videos.is_some() && !matches!(layout, Self::Manifest(_)) {
+            let problem = "no manifest here, and only a manifest takes a videos folder";
+            return Err(Error::file(path, format!("{problem}{}", layout.hint())));
+        }
+        Ok(layout)
+    }
+
+    fn of_folder(root: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
+        let files = entries(root)?;
+        // The list that shards were downloaded from often lies beside them.
+        let sharded = videos.is_none() && files.iter().any(|file| shard::is_numbered(file));
+        let (mut manifests, mut passed_over) = (Vec::new(), None);
+        for file in files.iter().filter(|_| !sharded) {
+            let table = has_extension(file, &TABLES);
+            let list = has_extension(file, &["json"]) && !sidecar::is_one(file, &files);
+            if (table || list) && file.is_file() {
+                match Manifest::open(file, videos, columns) {
+                    Ok(manifest) => manifests.push((file, manifest)),
+                    Err(error) if table || passed_over.is_none() => {
+                        passed_over = Some(error.to_string());
+                    }
+                    Err(_) => {}
+                }
+            }
+        }
+        if let [(first, _), _, ..] = &manifests[..] {
+            let (count, first) = (manifests.len(), first.display());
+            let problem = format!("holds {count} manifests; name one, such as {first}");
+            return Err(Error::file(root, problem));
+        }
+        Ok(match manifests.pop() {
+            Some((_, manifest)) => Self::Manifest(manifest),
+            None => Self::Folder {
+                root: root.to_owned(),
+                passed_over,
+            },
+        })
+    }
+
+    /// What to append to a message that says that nothing usable was found.
+    pub fn hint(&self) -> String {
+        match self {
+            Self::Folder {
+                passed_over: Some(problem),
+                ..
+            } => format!(". Not read as a manifest: {problem}"),
+            _ => String::new(),
+        }
+    }
+
+    /// Puts every clip that the layout lists before `chooser`.
+    pub fn scan(&self, chooser: &mut Chooser) -> Result<(), Error> {
+        match self {
+            Self::Rendered => rendered::clips().try_for_each(|clip| {
+                chooser.consider(&clip.id, || Ok((clip.caption, None)), || Ok(clip.origin))
+            }),
+            Self::Manifest(manifest) => manifest.scan(chooser),
+            Self::Shard(archive) => shard::scan(archive, &[], chooser),
+            Self::Folder { root, .. } => folder::scan(root, &[], chooser),
+        }
+    }
+}
