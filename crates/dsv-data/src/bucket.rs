@@ -17,9 +17,15 @@ const ALIKE: f64 = 1.15;
 pub struct Aspect([u16; 2]);
 
 impl Aspect {
+    /// The shape of a size's frames.
+    pub fn of(size: Size) -> Self {
+        let [_, height, width] = size.dims().map(|side| side as u16);
+        Self([width, height])
+    }
+
     /// The size turned on its side, and a square.
     pub fn usual(size: Size) -> Vec<Self> {
-        let [_, height, width] = size.dims().map(|side| side as u16);
+        let Self([width, height]) = Self::of(size);
         vec![Self([height, width]), Self([1, 1])]
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dsv_data::{Cache, Clip, Dataset, Size, Source, Video};
+use dsv_data::{Aspect, Cache, Clip, Dataset, Size, Source, Video};
 use dsv_dit::TokenOrder;
 use dsv_encoders::{DctCodec, TextEncoder, VideoCodec, WordEmbedding};
 
@@ -105,10 +105,22 @@ pub(crate) fn dataset(
     Ok(Dataset::split(examples, config.data.held_out))
 }
 
+fn count(sizes: impl Iterator<Item = Size>) -> BTreeMap<Size, usize> {
+    let mut counts = BTreeMap::new();
+    sizes.for_each(|size| *counts.entry(size).or_default() += 1);
+    counts
+}
+
+/// The shape that the model will know best, which need not be that of `data.size`.
+pub(crate) fn commonest_aspect(dataset: &Dataset) -> Aspect {
+    let counts = count(dataset.train.iter().map(|example| example.size));
+    let commonest = counts.into_iter().max_by_key(|&(_, count)| count);
+    Aspect::of(commonest.expect("one clip is always trained on").0)
+}
+
 /// Says nothing when every clip has the size that the user asked for.
 fn note_buckets(config: &Config, sizes: impl Iterator<Item = Size>, report: &mut Report) {
-    let mut counts = BTreeMap::<Size, usize>::new();
-    sizes.for_each(|size| *counts.entry(size).or_default() += 1);
+    let counts = count(sizes);
     if counts.keys().any(|&size| size != config.data.size) {
         let parts: Vec<_> = counts
             .iter()

@@ -3,18 +3,16 @@
 use std::path::Path;
 
 use dsv_attention::{Mode, Stage};
-use dsv_data::{Encoder, Format, Size, Video, VideoFile};
+use dsv_data::{Encoder, Format, Video, VideoFile};
 use dsv_dit::Sampler;
 
 use crate::batch::upload;
 use crate::network::Network;
 use crate::{Error, Event, Report, Settings};
 
-/// `size` is the bucket to use unless `sample.aspect` names one.
 pub(crate) fn generate(
     network: &Network,
     prompt: &str,
-    size: Size,
     report: &mut Report,
 ) -> Result<Video, Error> {
     let Network {
@@ -27,7 +25,7 @@ pub(crate) fn generate(
     } = network;
     let size = match config.sample.aspect {
         Some(aspect) => config.decoder()?.size_for(aspect),
-        None => size,
+        None => config.data.size,
     };
     let (rope, attention) = (&ropes[&size], &network.attention_at(size));
     let text = [encoders.embed(prompt)?, encoders.embed("")?];
@@ -61,10 +59,5 @@ pub fn sample(
             "the run is still in stage 1 at step {step}, so attention is dense"
         )));
     }
-    Ok(file.write(&generate(
-        &network,
-        prompt,
-        network.config.data.size,
-        report,
-    )?)?)
+    Ok(file.write(&generate(&network, prompt, report)?)?)
 }

@@ -23,7 +23,7 @@ use crate::{DeviceChoice, Error, Event, Metrics, Report, Settings, eval, memory,
 /// Trains a new run, or with `resume` the one in `out`, writes a sample, and returns the run's
 /// folder. Nothing is written there until the settings, the device and the data have been accepted.
 pub fn train(settings: &Settings, resume: bool, report: &mut Report) -> Result<PathBuf, Error> {
-    let (config, resumed) = if resume {
+    let (mut config, resumed) = if resume {
         reopen(settings)?
     } else {
         (settings.resolve()?, None)
@@ -41,6 +41,10 @@ pub fn train(settings: &Settings, resume: bool, report: &mut Report) -> Result<P
         memory::check_host(&config, encoders.tokens(config.data.size))?;
     }
     let dataset = data::dataset(&config, &encoders, report)?;
+    config
+        .sample
+        .aspect
+        .get_or_insert(data::commonest_aspect(&dataset));
     let mut progress = Progress {
         step: 0,
         clips: fingerprint(&dataset),
@@ -243,7 +247,6 @@ impl Trainer {
         VideoFile::new(&run.sample_path())?.write(&sample::generate(
             &self.network,
             prompt,
-            example.size,
             report,
         )?)?;
         report(Event::Note(format!(

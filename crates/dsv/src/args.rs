@@ -56,7 +56,7 @@ pub enum Command {
         /// The file to write: .gif, or .mp4 with FFmpeg
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
-        /// Use the run's size that is nearest to this shape [default: its --size]
+        /// Use the run's size that is nearest to this shape [default: the one with most clips]
         #[arg(long, value_name = "WIDTH:HEIGHT")]
         aspect: Option<String>,
         /// Seed of the noise [default: 0]

@@ -48,7 +48,7 @@ pub(super) fn scan(folder: &Path, parents: &[&str], chooser: &mut Chooser) -> Re
             shard::scan(path, parents, chooser)?;
             continue;
         } else if has_extension(path, &["json"])
-            && beside("txt")
+            && (beside("txt") || shard::is_numbered(path, ".json"))
             && !listed(&name)
             && !VIDEO_EXTENSIONS.into_iter().any(beside)
         {

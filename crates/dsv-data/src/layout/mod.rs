@@ -56,7 +56,12 @@ impl Layout {
     fn of_folder(root: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
         let files = entries(root)?;
         // The list that shards were downloaded from often lies beside them.
-        let sharded = videos.is_none() && files.iter().any(|file| shard::is_numbered(file));
+        let of_shard = |file: &PathBuf| {
+            [".tar", "_stats.json"]
+                .iter()
+                .any(|ending| shard::is_numbered(file, ending))
+        };
+        let sharded = videos.is_none() && files.iter().any(of_shard);
         let (mut manifests, mut passed_over) = (Vec::new(), None);
         for file in files.iter().filter(|_| !sharded) {
             let table = has_extension(file, &TABLES);

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::sidecar;
 use crate::clip::{Origin, Span};
-use crate::files::{has_extension, split_video_name};
+use crate::files::split_video_name;
 use crate::subset::Chooser;
 use crate::{ClipError, Error, text};
 
@@ -21,10 +21,11 @@ struct Members {
     json: Option<Range<u64>>,
 }
 
-/// Whether the file is named as video2dataset names a shard: `00000.tar`.
-pub(super) fn is_numbered(file: &Path) -> bool {
-    let stem = file.file_stem().unwrap_or_default().as_encoded_bytes();
-    has_extension(file, &["tar"]) && stem.iter().all(u8::is_ascii_digit)
+/// Whether the name is a number and then `ending`, as video2dataset's names are.
+pub(super) fn is_numbered(file: &Path, ending: &str) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name.strip_suffix(ending)
+        .is_some_and(|stem| stem.len() >= 5 && stem.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 /// Ids are those that the shard would give if it were unpacked into a folder of its own name.

@@ -11,7 +11,8 @@ use crate::subset::Description;
 /// Whether a `.json` describes one clip. `siblings` is sorted.
 pub(super) fn is_one(file: &Path, siblings: &[PathBuf]) -> bool {
     let mut extensions = VIDEO_EXTENSIONS.iter().chain(&["txt"]);
-    extensions.any(|other| siblings.binary_search(&file.with_extension(other)).is_ok())
+    super::shard::is_numbered(file, ".json")
+        || extensions.any(|other| siblings.binary_search(&file.with_extension(other)).is_ok())
 }
 
 /// Describes the clip `id` from the contents of its `.txt` and `.json`.

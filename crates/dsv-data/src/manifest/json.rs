@@ -193,6 +193,7 @@ impl<'a> Records<'a> {
                     b'\\' if quoted => escaped = true,
                     b'"' => quoted = !quoted,
                     _ if quoted => {}
+                    b'N' | b'y' => nullify(&mut record),
                     b'{' | b'[' => depth += 1,
                     b'}' | b']' if depth > 1 => depth -= 1,
                     b'}' | b']' => ended = true,
@@ -207,5 +208,13 @@ impl<'a> Records<'a> {
             self.input.consume(used);
         }
         Ok((first, record))
+    }
+}
+
+/// Python writes these three for numbers that JSON lacks.
+fn nullify(record: &mut Vec<u8>) {
+    let words = ["NaN", "-Infinity", "Infinity"];
+    if let Some(word) = words.iter().find(|word| record.ends_with(word.as_bytes())) {
+        record.splice(record.len() - word.len().., *b"null");
     }
 }

@@ -98,9 +98,9 @@ fn consider(line: u64, row: &dyn Row, shelf: &Shelf, chooser: &mut Chooser) -> R
             ));
         }
         match shelf.find(name, plain_number(row.get(Role::Folder).trim())) {
-            Err(ClipError::NoFile(_)) if is_rounded(name) => Err(bad_row(
+            Err(ClipError::NoFile(_)) if is_reformatted(name) => Err(bad_row(
                 line,
-                "has an id that a spreadsheet rounded; save that column as text",
+                "has an id that a spreadsheet reformatted; save that column as text",
             )),
             found => found,
         }
@@ -121,7 +121,11 @@ fn plain_number(id: &str) -> &str {
     }
 }
 
-/// Such as `1.05E+09`.
-fn is_rounded(id: &str) -> bool {
-    id.contains('+') && id.replace(',', ".").parse::<f64>().is_ok()
+/// Such as `1.05E+09` or `1,053,841,541`.
+fn is_reformatted(id: &str) -> bool {
+    let groups = || id.split([',', '.', ' ', '\u{a0}']);
+    let grouped = groups().count() > 1
+        && groups().all(|group| group.len() <= 3 && group.parse::<u16>().is_ok())
+        && groups().skip(1).all(|group| group.len() == 3);
+    grouped || (id.contains('+') && id.replace(',', ".").parse::<f64>().is_ok())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::{Columns, HEADER_LINES, Role, Roles, Row, Visit};
+use super::{Columns, HEADER_LINES, Role, Roles, Row, Visit, plain_number};
 use crate::Error;
 use crate::files::split_video_name;
 use crate::text::{self, MAX_TEXT};
@@ -16,6 +16,8 @@ pub(super) struct Header {
     delimiter: u8,
     roles: Roles,
     columns: usize,
+    /// Whether a space follows each delimiter.
+    spaced: bool,
     line: u64,
 }
 
@@ -24,7 +26,12 @@ struct Cells<'a>(&'a Header, &'a ByteRecord);
 impl Row for Cells<'_> {
     fn get(&self, role: Role) -> Cow<'_, str> {
         let cell = self.0.roles[role as usize].and_then(|at| self.1.get(at));
-        text::decode(cell.unwrap_or_default())
+        let cell = cell.unwrap_or_default();
+        match cell.strip_prefix(b" ").filter(|_| self.0.spaced) {
+            // The parser takes a quote after a space for text.
+            Some([b'"', quoted @ .., b'"']) => text::decode(quoted).replace("\"\"", "\"").into(),
+            unspaced => text::decode(unspaced.unwrap_or(cell)),
+        }
     }
 }
 
@@ -73,6 +80,7 @@ impl Header {
                         delimiter,
                         roles,
                         columns: names.len(),
+                        spaced: record.iter().skip(1).all(|cell| cell.starts_with(b" ")),
                         line,
                     });
                 }
@@ -120,7 +128,7 @@ impl Header {
         let holds_row = |cell: &[u8]| {
             cell.split(|&byte| byte == b'\n')
                 .skip(1)
-                .any(|line| self.is_row(line))
+                .any(|line| self.is_row(line, record))
         };
         if record.as_slice().contains(&b'\n') && record.iter().any(holds_row) {
             return Err("has an unclosed quote that takes in the rows after it".into());
@@ -138,12 +146,14 @@ impl Header {
         Ok(())
     }
 
-    /// Whether a line within a cell has a row's cells, with an id or a file name in its place.
-    fn is_row(&self, line: &[u8]) -> bool {
+    /// Whether a line within a cell of `record` has a row's cells, with an id or a file name in its place.
+    fn is_row(&self, line: &[u8], record: &ByteRecord) -> bool {
         let cells: Vec<_> = line.split(|&byte| byte == self.delimiter).collect();
         let video = self.roles[Role::Video as usize].and_then(|at| cells.get(at));
         let name = text::decode(video.map_or(&[][..], |cell| cell.trim_ascii()));
-        let is_id = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_digit());
-        cells.len() >= self.columns && (is_id || split_video_name(&name).1.is_some())
+        let is_file = |name: &str| split_video_name(name.trim()).1.is_some();
+        let is_id = plain_number(&name).parse::<u64>().is_ok()
+            && !is_file(&Cells(self, record).get(Role::Video));
+        cells.len() >= self.columns && (is_id || is_file(&name))
     }
 }

@@ -110,14 +110,13 @@ fn shards_read_the_same_packed_or_unpacked() {
         return;
     }
     let (dark, light) = (grey_video(50), grey_video(200));
-    let members: [(&str, &[u8]); 7] = [
-        ("000.txt", b"dark"),
-        ("000.json", b"{}"),
-        ("000.mp4", &dark),
-        ("001.json", br#"{"status": "failed_to_download"}"#),
-        ("001.txt", b"lost"),
-        ("002.json", br#"{"id": 2, "caption": "light"}"#),
-        ("002.mp4", &light),
+    let members: [(&str, &[u8]); 6] = [
+        ("00000.txt", b"dark"),
+        ("00000.json", b"{}"),
+        ("00000.mp4", &dark),
+        ("00001.json", br#"{"videoid": 1, "caption": "lost"}"#),
+        ("00002.json", br#"{"id": 2, "caption": "light"}"#),
+        ("00002.mp4", &light),
     ];
     let root = tempdir().unwrap();
     let whole = tar(&members);
@@ -130,6 +129,11 @@ fn shards_read_the_same_packed_or_unpacked() {
     for (name, bytes) in members {
         write(root.path(), &format!("unpacked/00000/{name}"), bytes);
     }
+    write(
+        root.path(),
+        "unpacked/input.csv",
+        "videoid,name\n1,unrelated\n",
+    );
     write(root.path(), "unpacked/00000_stats.json", r#"{"count": 3}"#);
     for path in ["packed", "packed/00000.tar", "unpacked", "unpacked/00000"] {
         let (clips, skipped) = seen(&root.path().join(path), None);

@@ -85,7 +85,8 @@ fn a_manifest_that_cannot_be_used_names_the_cause() {
     for (text, cause) in [
         ("url,words\n1,a\n", "found [url, words]"),
         ("path,text,prompt\n1,a,b\n", "both `text` and `prompt`"),
-        ("videoid,name\n1.05E+09,a\n", "a spreadsheet rounded"),
+        ("videoid,name\n1.05E+09,a\n", "a spreadsheet reformatted"),
+        ("videoid;name\n1.053.841;a\n", "a spreadsheet reformatted"),
         (
             "text,path\n\"a,1.mp4\nb,2.mp4\n",
             "line 2 has an unclosed quote",
@@ -124,7 +125,7 @@ fn every_way_of_saving_json_gives_the_same_clips() {
     write_frames(root.path(), "12", 2, 0);
     let (a, b) = (
         r#"{"vid": 11.0, "caption": "a \"café\" ]},\n\\"}"#,
-        r#"{"caption": "rain", "more": [{}], "vid": "12"}"#,
+        r#"{"caption": "rain", "more": [{}, NaN, -Infinity], "vid": "12"}"#,
     );
     let list = format!("\u{feff}[\r\n{a},\r\n{b}\r\n]\r\n").replace(", ", ",\r\n");
     let lines = format!("{a}\r\n\r\n{b}");
@@ -155,6 +156,20 @@ fn every_way_of_saving_json_gives_the_same_clips() {
         assert_eq!(pairs(&clips), [("12", "rain")]);
         assert!(skipped[0].contains(cause), "{skipped:?}");
     }
+}
+
+#[test]
+fn spaces_after_delimiters_are_not_part_of_a_caption() {
+    let root = tempdir().unwrap();
+    write_frames(root.path(), "a", 2, 0);
+    write_frames(root.path(), "b", 2, 0);
+    write(
+        root.path(),
+        "rows.csv",
+        "path, caption\na, rain\nb, \"a \"\"b\"\"\"\n",
+    );
+    let (clips, _) = survey(root.path(), &decoder("2x8x8", 12)).unwrap();
+    assert_eq!(pairs(&clips), [("a", "rain"), ("b", "a \"b\"")]);
 }
 
 #[test]

@@ -61,6 +61,20 @@ fn clips_of_every_shape_train_resume_and_sample() {
 }
 
 #[test]
+fn samples_take_the_shape_that_was_trained_on() {
+    let folder = Folder::new();
+    folder.write_clip("tall", 4, 36, 64);
+    folder.dsv("train short.toml --data clips --size 4x24x48 --steps 1 --out run");
+    folder.dsv("sample run --device cpu --prompt a --out a.gif");
+    for file in ["run/sample.gif", "a.gif"] {
+        assert_eq!(
+            image::image_dimensions(folder.path(file)).unwrap(),
+            (24, 48)
+        );
+    }
+}
+
+#[test]
 fn bad_clips_stop_a_run_only_past_the_share() {
     let folder = Folder::new();
     for (name, frames) in [("a", 4), ("b", 1), ("c", 1), ("d", 1)] {
