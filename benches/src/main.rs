@@ -1,47 +1,73 @@
-//! Times forward plus backward of `dsv`'s attention beside PyTorch's, on one CUDA device. The
-//! program carries its PyTorch script, so it runs on a host without cargo or this checkout.
+//! Times `dsv` beside PyTorch on one CUDA device. The program carries its PyTorch scripts, so it
+//! runs on a host without cargo or this checkout.
 
-mod case;
-mod chart;
-mod peers;
-mod report;
-mod seed;
-mod timing;
-mod workload;
+mod attention;
+mod python;
+mod step;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use burn::tensor::Device;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
+use serde::Serialize;
 
-use case::Suite;
-use peers::Peer;
-use report::Report;
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Suite {
+    /// Attention with tiles, single keys and all keys, at 32,768 and 131,072 tokens.
+    Headline,
+    /// What the tail, unequal budgets, popular tiles and the `mma` path cost.
+    Variants,
+    /// Tiles from 4,096 to 524,288 tokens, and from density 0.02 to 1.
+    Sweep,
+    /// Whole training and sampling steps.
+    Step,
+}
 
-/// Times forward plus backward of dsv's attention beside PyTorch's: bf16, batch 1, 16 heads of 128.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Peer {
+    /// cuDNN's dense attention, which every ratio of attention is taken against.
+    Cudnn,
+    /// FlashAttention-2, dense.
+    Flash2,
+    /// FlexAttention on random tiles of 128, with its mask given.
+    Flex,
+    /// diffusers' Wan transformer, compiled, for whole steps.
+    Diffusers,
+}
+
+/// Times dsv's attention and its whole steps beside PyTorch's, in bf16 at batch 1.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
     /// The sets of cases to run.
-    #[arg(long, value_delimiter = ',', default_value = "headline")]
+    #[arg(long, value_delimiter = ',', default_value = "headline,step")]
     suite: Vec<Suite>,
     /// Runs only the cases whose name holds this text; may be repeated.
     #[arg(long)]
     only: Vec<String>,
-    /// The PyTorch kernels to time; with no value, none.
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cudnn,flash2,flex")]
+    /// The peers to time; with no value, none.
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cudnn,flash2,flex,diffusers")]
     peers: Vec<Peer>,
-    /// The Python that has PyTorch.
+    /// The Python that has PyTorch and diffusers.
     #[arg(long, default_value = "python3")]
     python: PathBuf,
-    /// Takes the median of three runs, without criterion: for a profiler, or a rough look.
+    /// Takes the median of three runs of attention, without criterion: for a profiler, or a rough look.
     #[arg(long)]
     quick: bool,
-    /// The folder for attention.json, attention.svg and criterion's samples.
+    /// The folder for attention.json, attention.svg, step.json and criterion's samples.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
+    /// How the program starts itself for one whole step's case, given as JSON.
+    #[arg(long, hide = true)]
+    one_step_case: Option<String>,
+}
+
+impl Arguments {
+    fn wants(&self, case: &impl ToString) -> bool {
+        self.only.is_empty() || self.only.iter().any(|text| case.to_string().contains(text))
+    }
 }
 
 fn main() -> ExitCode {
@@ -55,16 +81,15 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let mut cases = case::cases(&arguments.suite);
-    cases.retain(|case| {
-        arguments.only.is_empty()
-            || arguments
-                .only
-                .iter()
-                .any(|text| case.to_string().contains(text))
-    });
+    let out = &arguments.out;
+    if let Some(case) = &arguments.one_step_case {
+        return step::run_here(&serde_json::from_str(case)?, out);
+    }
+    let (mut kernels, mut steps) = (attention::cases(&arguments.suite), step::cases());
+    kernels.retain(|case| arguments.wants(case));
+    steps.retain(|case| arguments.suite.contains(&Suite::Step) && arguments.wants(case));
     ensure!(
-        !cases.is_empty(),
+        !(kernels.is_empty() && steps.is_empty()),
         "no case has {:?} in its name",
         arguments.only
     );
@@ -72,20 +97,18 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         burn::cubecl::Device::cuda(0).is_ok(),
         "the benchmark needs a CUDA device, and this host has none"
     );
-    let device = Device::cuda(0);
-    let out = &arguments.out;
     std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-
-    // The peers go first, so that they have the whole of the device's memory.
-    let peers = peers::time(&arguments.python, &arguments.peers, &cases)?;
-    let mut timer = timing::Timer::new(&device, &out.join("criterion"), arguments.quick);
-    let mut report = Report::new(&device, peers.versions.clone());
-    for case in cases {
-        let measured =
-            workload::measure(&case, &device, &mut timer).with_context(|| case.to_string())?;
-        report.add(&case, measured, peers.beside(&case));
-        report.save(&out.join("attention.json"))?;
+    // Whole steps go first, while this process holds none of the device's memory.
+    if !steps.is_empty() {
+        step::run(&steps, arguments)?;
     }
-    print!("{report}");
-    chart::draw(&report, &out.join("attention.svg"))
+    if !kernels.is_empty() {
+        attention::run(&kernels, arguments)?;
+    }
+    Ok(())
+}
+
+fn save(report: &impl Serialize, path: &Path) -> anyhow::Result<()> {
+    std::fs::write(path, serde_json::to_string_pretty(report)?)
+        .with_context(|| format!("cannot write {}", path.display()))
 }

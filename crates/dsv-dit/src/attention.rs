@@ -1,11 +1,11 @@
 //! The projections around attention, and the seam where an attention method plugs in.
 
 use burn::module::Module;
-use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
 use dsv_attention::{SparseAttention, dense_attention};
+use dsv_kernels::layers::{Rotation, merge_heads, split_heads};
 
-use crate::ops::{RmsNorm, linear};
+use crate::ops::{HeadNorm, Linear};
 use crate::{DitConfig, Error};
 
 /// How the tokens of a video attend to one another.
@@ -54,16 +54,16 @@ pub(crate) struct Projections {
     to_k: Linear,
     to_v: Linear,
     to_out: Linear,
-    norm_q: RmsNorm,
-    norm_k: RmsNorm,
+    norm_q: HeadNorm,
+    norm_k: HeadNorm,
     heads: usize,
 }
 
 impl Projections {
     pub fn new(config: &DitConfig, device: &Device) -> Self {
         let width = config.width();
-        let [to_q, to_k, to_v, to_out] = std::array::from_fn(|_| linear(width, width, device));
-        let [norm_q, norm_k] = std::array::from_fn(|_| RmsNorm::new(width, device));
+        let [to_q, to_k, to_v, to_out] = std::array::from_fn(|_| Linear::new(width, width, device));
+        let [norm_q, norm_k] = std::array::from_fn(|_| HeadNorm::new(width, config.heads, device));
         Self {
             to_q,
             to_k,
@@ -75,26 +75,19 @@ impl Projections {
         }
     }
 
-    /// Lets `x` attend to `context`, both `[batch, tokens, width]`. `rotate` sees queries and keys
-    /// as `[batch, tokens, heads, head_dim]`. Their norm spans all heads, as in Wan.
+    /// Lets `x` attend to `context`, both `[batch, tokens, width]`.
     pub fn forward(
         &self,
         x: Tensor<3>,
         context: Tensor<3>,
-        rotate: impl Fn(Tensor<4>) -> Tensor<4>,
+        rotation: Option<&Rotation>,
         attend: impl FnOnce(Tensor<4>, Tensor<4>, Tensor<4>) -> Result<Tensor<4>, Error>,
     ) -> Result<Tensor<3>, Error> {
-        let shape = x.dims();
-        let split = |x: Tensor<3>| {
-            let [batch, tokens, width] = x.dims();
-            x.reshape([batch, tokens, self.heads, width / self.heads])
-        };
-        let q = rotate(split(self.norm_q.forward(self.to_q.forward(x))));
-        let k = rotate(split(
-            self.norm_k.forward(self.to_k.forward(context.clone())),
-        ));
-        let v = split(self.to_v.forward(context));
-        let mixed = attend(q.swap_dims(1, 2), k.swap_dims(1, 2), v.swap_dims(1, 2))?;
-        Ok(self.to_out.forward(mixed.swap_dims(1, 2).reshape(shape)))
+        let q = self.norm_q.forward(self.to_q.forward(x), rotation);
+        let k = self
+            .norm_k
+            .forward(self.to_k.forward(context.clone()), rotation);
+        let v = split_heads(self.to_v.forward(context), self.heads);
+        Ok(self.to_out.forward(merge_heads(attend(q, k, v)?)))
     }
 }

@@ -2,10 +2,10 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_attention::dense_attention;
+use dsv_kernels::layers::{gated_add, gelu};
 
 use crate::attention::Projections;
-use crate::ops::{LayerNorm, Mlp, gelu, modulate, parameter};
+use crate::ops::{LayerNorm, Mlp, modulate, parameter};
 use crate::{Conditioning, DitConfig, Error, Rope, SelfAttention};
 
 /// One layer of the model.
@@ -32,7 +32,7 @@ impl Block {
         }
     }
 
-    /// Maps `[batch, tokens, width]` to the same shape.
+    /// Maps `[batch, tokens, width]` to the same shape and type.
     pub fn forward(
         &self,
         x: Tensor<3>,
@@ -46,18 +46,19 @@ impl Block {
 
         let normed = modulate(x.clone(), shift, scale);
         let attend = |q, k, v| attention.attend(self.index, q, k, v);
-        let x = x + self
+        let mixed = self
             .attn1
-            .forward(normed.clone(), normed, |x| rope.apply(x), attend)?
-            * gate;
+            .forward(normed.clone(), normed, Some(&rope.0), attend)?;
+        let x = gated_add(x, mixed, gate);
 
-        let normed = self.norm2.forward(x.clone());
-        let attend = |q, k, v| Ok(dense_attention(q, k, v)?);
-        let x = x + self
-            .attn2
-            .forward(normed, conditioning.text.clone(), |x| x, attend)?;
+        let (normed, text) = (
+            self.norm2.forward(x.clone()),
+            conditioning.text.clone().cast(x.dtype()),
+        );
+        let attend = |q, k, v| Ok(dsv_kernels::attention(q, k, v, None)?);
+        let x = x + self.attn2.forward(normed, text, None, attend)?;
 
         let normed = modulate(x.clone(), ffn_shift, ffn_scale);
-        Ok(x + self.ffn.forward(normed, gelu) * ffn_gate)
+        Ok(gated_add(x, self.ffn.forward(normed, gelu), ffn_gate))
     }
 }

@@ -1,12 +1,12 @@
 //! What comes before the blocks: the embeddings of patches, the time and the caption.
 
 use burn::module::Module;
-use burn::nn::Linear;
 use burn::tensor::activation::silu;
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use dsv_kernels::layers::gelu;
 
 use crate::DitConfig;
-use crate::ops::{Mlp, gelu, linear};
+use crate::ops::{Linear, Mlp};
 
 /// Sines and cosines that stand for the time.
 const TIME_FEATURES: usize = 256;
@@ -14,7 +14,8 @@ const TIME_FEATURES: usize = 256;
 const TIMESTEPS: f64 = 1000.0;
 const MAX_PERIOD: f64 = 10_000.0;
 
-/// What every block and the head are told about the time and the caption.
+/// What every block and the head are told about the time and the caption. It is f32, since the
+/// gradients of all blocks add up in it.
 #[derive(Clone, Debug)]
 pub struct Conditioning {
     /// `[batch, 1, width]`.
@@ -56,15 +57,17 @@ impl Embedding {
     pub(crate) fn new(config: &DitConfig, device: &Device) -> Self {
         let width = config.width();
         Self {
-            patch_embedding: linear(config.token_dim(), width, device),
+            patch_embedding: Linear::new(config.token_dim(), width, device),
             time_embedder: Mlp::new([TIME_FEATURES, width, width], device),
-            time_proj: linear(width, 6 * width, device),
+            time_proj: Linear::new(width, 6 * width, device),
             text_embedder: Mlp::new([config.text_dim, width, width], device),
         }
     }
 
     /// `tokens` is `[batch, tokens, 4 * channels]` and `text` `[batch, text tokens, text_dim]`.
     /// `times` has one value for each batch item, from 0 (clean) to 1 (noise).
+    ///
+    /// The model computes in the type of `tokens`: f32, or on CUDA bf16. Its weights stay f32.
     pub fn forward(
         &self,
         tokens: Tensor<3>,
@@ -79,7 +82,10 @@ impl Embedding {
             .time_proj
             .forward(silu(time.clone()))
             .reshape([batch, 6, width]);
-        let text = self.text_embedder.forward(text, gelu);
+        let text = self
+            .text_embedder
+            .forward(text.cast(tokens.dtype()), gelu)
+            .cast(DType::F32);
         (
             self.patch_embedding.forward(tokens),
             Conditioning {

@@ -1,10 +1,9 @@
 //! The whole model: embedding, blocks and head.
 
 use burn::module::{Module, Param};
-use burn::nn::Linear;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
-use crate::ops::{linear, modulate, parameter};
+use crate::ops::{Linear, modulate, parameter};
 use crate::{Block, Conditioning, DitConfig, Embedding, Error, Rope, SelfAttention};
 
 /// The last part of the model.
@@ -15,14 +14,13 @@ pub struct Head {
 }
 
 impl Head {
-    /// Maps `[batch, tokens, width]` to the velocity, `[batch, tokens, 4 * channels]`.
+    /// Maps `[batch, tokens, width]` to the f32 velocity, `[batch, tokens, 4 * channels]`.
     pub fn forward(&self, x: Tensor<3>, conditioning: &Conditioning) -> Tensor<3> {
         let table = self.scale_shift_table.val() + conditioning.time.clone();
-        self.proj_out.forward(modulate(
-            x,
-            table.clone().narrow(1, 0, 1),
-            table.narrow(1, 1, 1),
-        ))
+        let [shift, scale] = [0, 1].map(|row| table.clone().narrow(1, row, 1));
+        self.proj_out
+            .forward(modulate(x, shift, scale))
+            .cast(DType::F32)
     }
 }
 
@@ -39,7 +37,7 @@ impl Dit {
     pub(crate) fn skeleton(config: &DitConfig, device: &Device) -> Result<Self, Error> {
         config.validate()?;
         let head = Head {
-            proj_out: linear(config.width(), config.token_dim(), device),
+            proj_out: Linear::new(config.width(), config.token_dim(), device),
             scale_shift_table: parameter([1, 2, config.width()], device),
         };
         let blocks = (0..config.layers)

@@ -1,59 +1,57 @@
-//! The layers and element-wise functions that the model is made of, in plain Burn operations.
+//! The layers that the model is made of. They compute in the type of their input.
 
 use burn::module::{Initializer, Module, Param};
-use burn::nn::{Linear, LinearConfig};
-use burn::tensor::activation::sigmoid;
 use burn::tensor::{Device, Tensor};
-
-const EPSILON: f32 = 1e-6;
+use dsv_kernels::layers::{self, Rotation};
 
 /// Like every constructor below the model, this gives shapes only; `weights.rs` fills them.
-pub(crate) fn linear(inputs: usize, outputs: usize, device: &Device) -> Linear {
-    LinearConfig::new(inputs, outputs)
-        .with_initializer(Initializer::Zeros)
-        .init(device)
-}
-
 pub(crate) fn parameter<const D: usize>(shape: [usize; D], device: &Device) -> Param<Tensor<D>> {
     Initializer::Zeros.init(shape, device)
 }
 
-/// Divides each token by its root mean square.
-fn unit_rms(x: Tensor<3>) -> Tensor<3> {
-    let mean_square = (x.clone() * x.clone()).mean_dim(2);
-    x * (mean_square + EPSILON).sqrt().recip()
-}
-
-fn layer_norm(x: Tensor<3>) -> Tensor<3> {
-    unit_rms(x.clone() - x.mean_dim(2))
-}
-
 /// Adaptive layer norm: `shift` and `scale` are `[batch, 1, width]`.
 pub(crate) fn modulate(x: Tensor<3>, shift: Tensor<3>, scale: Tensor<3>) -> Tensor<3> {
-    layer_norm(x) * (scale + 1.0) + shift
-}
-
-/// GELU's tanh form, by `(1 + tanh u) / 2 = sigmoid 2u`, which takes fewer passes over the tensor.
-pub(crate) fn gelu(x: Tensor<3>) -> Tensor<3> {
-    let slope = 2.0 * (2.0 / std::f32::consts::PI).sqrt();
-    let twice_u = (x.clone() * x.clone() * (slope * 0.044715) + slope) * x.clone();
-    sigmoid(twice_u) * x
+    layers::layer_norm(x, scale + 1.0, shift)
 }
 
 #[derive(Module, Debug)]
-pub(crate) struct RmsNorm {
-    weight: Param<Tensor<1>>,
+pub(crate) struct Linear {
+    /// `[inputs, outputs]`
+    weight: Param<Tensor<2>>,
+    bias: Param<Tensor<1>>,
 }
 
-impl RmsNorm {
-    pub fn new(width: usize, device: &Device) -> Self {
+impl Linear {
+    pub fn new(inputs: usize, outputs: usize, device: &Device) -> Self {
         Self {
-            weight: parameter([width], device),
+            weight: parameter([inputs, outputs], device),
+            bias: parameter([outputs], device),
         }
     }
 
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        unit_rms(x) * self.weight.val().unsqueeze()
+        layers::linear(x, self.weight.val(), self.bias.val())
+    }
+}
+
+/// The norm of queries or keys. It spans all heads, as in Wan.
+#[derive(Module, Debug)]
+pub(crate) struct HeadNorm {
+    weight: Param<Tensor<1>>,
+    heads: usize,
+}
+
+impl HeadNorm {
+    pub fn new(width: usize, heads: usize, device: &Device) -> Self {
+        Self {
+            weight: parameter([width], device),
+            heads,
+        }
+    }
+
+    /// From `[batch, tokens, width]` to `[batch, heads, tokens, head_dim]`.
+    pub fn forward(&self, x: Tensor<3>, rotation: Option<&Rotation>) -> Tensor<4> {
+        layers::head_norm(x, self.weight.val(), self.heads, rotation)
     }
 }
 
@@ -72,7 +70,11 @@ impl LayerNorm {
     }
 
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        layer_norm(x) * self.weight.val().unsqueeze() + self.bias.val().unsqueeze()
+        layers::layer_norm(
+            x,
+            self.weight.val().unsqueeze(),
+            self.bias.val().unsqueeze(),
+        )
     }
 }
 
@@ -86,8 +88,8 @@ pub(crate) struct Mlp {
 impl Mlp {
     pub fn new([inputs, hidden, outputs]: [usize; 3], device: &Device) -> Self {
         Self {
-            linear_1: linear(inputs, hidden, device),
-            linear_2: linear(hidden, outputs, device),
+            linear_1: Linear::new(inputs, hidden, device),
+            linear_2: Linear::new(hidden, outputs, device),
         }
     }
 

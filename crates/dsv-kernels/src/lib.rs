@@ -21,15 +21,20 @@
 //! # Ok::<(), dsv_kernels::Error>(())
 //! ```
 //!
-//! The device and the tensors' type pick the [`KernelPath`].
+//! The device and the tensors' type pick the [`KernelPath`]. [`layers`] has the other operations of a
+//! transformer.
 
 mod attention;
 mod autodiff;
 mod backend;
 pub mod check;
 mod cpu;
+#[cfg(test)]
+#[path = "../../../tests/devices.rs"]
+mod devices;
 mod error;
 mod gpu;
+pub mod layers;
 mod memory;
 mod path;
 mod pattern;

@@ -1,8 +1,12 @@
-//! Guards against any drift from diffusers' model, whose output `fixtures/make_wan.py` recorded.
+//! Guards against any drift from diffusers' model, whose results `fixtures/make_wan.py` recorded.
 
-use burn::tensor::{DType, Device, Tensor, TensorData};
-use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, Rope, TokenOrder};
+use burn::module::{Module, ModuleMapper, Param};
+use burn::tensor::{DType, Device, Gradients, Tensor, TensorData};
+use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, Rope, TokenOrder, flow_loss};
+use dsv_kernels::layers::LayerPath;
 use safetensors::SafeTensors;
+
+use crate::devices;
 
 fn fixture() -> SafeTensors<'static> {
     SafeTensors::deserialize(include_bytes!("../fixtures/wan.safetensors")).unwrap()
@@ -27,38 +31,64 @@ fn config() -> DitConfig {
     config
 }
 
-#[test]
-fn the_output_is_diffusers_output() {
-    let device = Device::flex();
-    let model = Dit::load(&config(), &device, read).unwrap();
+/// Replaces each parameter by its gradient.
+struct ToGradients(Gradients);
+
+impl ModuleMapper for ToGradients {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|value| value.grad(&self.0).expect("every parameter has a gradient"))
+    }
+}
+
+/// Holds the output, the input's gradient and every parameter's to a relative error of `bound`.
+fn check(device: &Device, dtype: DType, bound: f32) {
+    let model = Dit::load(&config(), device, read).unwrap().train();
     let order = TokenOrder::new([3, 3, 10, 14], 32).unwrap();
-    let rope = Rope::new(order.positions(), 16, &device);
+    let rope = Rope::new(order.positions(), 16, device);
     let tokens = |name| -> Vec<f32> {
         values(name)
             .chunks(3 * 3 * 10 * 14)
             .flat_map(|latent| order.to_tokens(latent).unwrap())
             .collect()
     };
-    let input = Tensor::from_data(
-        TensorData::new(tokens("case.latent"), [2, 105, 12]),
-        &device,
-    );
-    let text = Tensor::from_data(read("case.text").unwrap(), &device);
+    let upload = |name| Tensor::from_data(TensorData::new(tokens(name), [2, 105, 12]), device);
+    let input = upload("case.latent").autodiff().require_grad();
+    let text = Tensor::from_data(read("case.text").unwrap(), device);
+    let (given, times) = (input.clone().cast(dtype), values("case.time"));
+    let output = model.forward(given, &times, text, &rope, &DenseAttention);
+    let output = output.unwrap();
+    let gradients = flow_loss(output.clone(), upload("case.target")).backward();
 
-    let output = model
-        .forward(input, &values("case.time"), text, &rope, &DenseAttention)
-        .unwrap();
-    let (output, expected) = (
-        output.try_into_vec_as::<f32>().unwrap(),
-        tokens("case.velocity"),
-    );
-    let error: f32 = output
-        .iter()
-        .zip(&expected)
-        .map(|(a, b)| (a - b).powi(2))
-        .sum();
-    let relative = (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
-    assert!(relative < 3e-5, "relative error {relative}");
+    let compare = |name: &str, found: TensorData, expected: Vec<f32>| {
+        let pairs = found.iter::<f32>().zip(&expected);
+        let error: f32 = pairs.map(|(a, b)| (a - b).powi(2)).sum();
+        let relative = (error / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
+        assert!(relative < bound, "{name}: relative error {relative}");
+    };
+    compare("output", output.into_data(), tokens("case.velocity"));
+    let d_input = input.grad(&gradients).unwrap().into_data();
+    compare("input", d_input, tokens("case.gradient.latent"));
+    for (name, found) in model.map(&mut ToGradients(gradients)).weights().unwrap() {
+        compare(&name, found, values(&format!("case.gradient.{name}")));
+    }
+}
+
+#[test]
+fn the_output_and_the_gradients_are_diffusers() {
+    check(&Device::flex(), DType::F32, 1e-4);
+}
+
+#[test]
+fn they_are_with_the_fused_layers_too() {
+    devices::wgpu().inspect(|device| {
+        assert_eq!(LayerPath::of(device), LayerPath::Fused);
+        check(device, DType::F32, 1e-4);
+    });
+}
+
+#[test]
+fn they_are_in_bf16_within_its_rounding() {
+    devices::cuda().inspect(|device| check(device, DType::BF16, 0.05));
 }
 
 #[test]

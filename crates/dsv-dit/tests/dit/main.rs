@@ -1,5 +1,7 @@
 //! The model, the token order and the flow, through the crate's public interface.
 
+#[path = "../../../../tests/devices.rs"]
+mod devices;
 mod diffusers;
 mod flow;
 mod order;

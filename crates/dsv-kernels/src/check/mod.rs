@@ -3,19 +3,21 @@
 //! The output, dQ, dK and dV each pass when their largest error is at most twice that of a plain
 //! implementation in the path's own precision, plus a floor of 1e-5 in f32 and 1e-4 in bf16. Where
 //! queries outnumber keys, the floor grows with the square root of their ratio. A second run
-//! must give the same bits, which catches races.
+//! must give the same bits, which catches races. The fused layers are held to their plain form.
 
 mod attention;
 mod large;
+mod layers;
 mod reference;
 mod scoring;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use dsv_random::Key;
 
 use crate::KernelPath;
+use crate::layers::LayerPath;
 
 /// How much to check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +69,7 @@ pub fn paths(device: &Device) -> Vec<KernelPath> {
 /// Runs the cases, and reports each as it ends.
 pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
     let paths = KernelPath::available(device);
+    check_layers(device, depth, &mut report);
     if depth == Depth::Large {
         for &path in paths {
             large::many_jobs(device, path, &mut report);
@@ -84,6 +87,25 @@ pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
         // Hopper selects with the `mma` path's kernel.
         for &path in paths.iter().filter(|&&path| path != KernelPath::Hopper) {
             report(Outcome::new(case, path, case.check(device, path)));
+        }
+    }
+}
+
+/// In each type that the device's paths compute in.
+fn check_layers(device: &Device, depth: Depth, report: &mut impl FnMut(Outcome)) {
+    if LayerPath::of(device) == LayerPath::Plain {
+        return;
+    }
+    let shapes = match depth {
+        Depth::Quick => 0..1,
+        Depth::Full => 0..2,
+        Depth::Large => 2..3,
+    };
+    let mut paths = paths(device);
+    paths.dedup_by_key(|path| path.dtype());
+    for case in layers::cases(shapes) {
+        for &path in &paths {
+            report(Outcome::new(case, path, case.check(device, path.dtype())));
         }
     }
 }

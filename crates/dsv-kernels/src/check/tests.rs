@@ -1,48 +1,15 @@
 //! Guards every path that this machine can run against wrong results: on the self-check's own
 //! cases, and on seeded random ones.
 
-use std::io::Write;
-
-use burn::tensor::{Device, DeviceKind};
+use burn::tensor::{DType, Device};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::scoring::Scores;
-use super::{Depth, attention, run, scoring};
+use super::{Depth, attention, layers, run, scoring};
+use crate::devices::{cuda, wgpu};
 use crate::{KernelPath, Pattern, Unit};
-
-/// Says so when there is no such device, or fails if `required` names a variable that is set.
-fn optional(name: &str, required: &str, present: bool, device: fn() -> Device) -> Option<Device> {
-    if !present {
-        assert!(
-            std::env::var_os(required).is_none(),
-            "{required} is set, but there is no {name} device"
-        );
-        writeln!(
-            std::io::stderr(),
-            "SKIPPED: this test needs a {name} device"
-        )
-        .unwrap();
-    }
-    present.then(device)
-}
-
-pub fn wgpu() -> Option<Device> {
-    let present = cubecl::Device::wgpu(cubecl::wgpu::WgpuDeviceKind::DefaultDevice).is_ok();
-    optional("wgpu", "DSV_REQUIRE_WGPU", present, || {
-        Device::wgpu(DeviceKind::DefaultDevice)
-    })
-}
-
-fn cuda() -> Option<Device> {
-    optional(
-        "CUDA",
-        "DSV_REQUIRE_CUDA",
-        cubecl::Device::cuda(0).is_ok(),
-        || Device::cuda(0),
-    )
-}
 
 fn self_check(device: &Device, depth: Depth) {
     let (mut count, mut failures) = (0, Vec::new());
@@ -188,4 +155,16 @@ fn the_check_rejects_a_result_for_another_selection() {
     let tensors = case.upload(&inputs, &device, KernelPath::Cpu.dtype());
     let results = attention::differentiate(KernelPath::Cpu, tensors, one_short.as_ref()).unwrap();
     assert!(case.judge(results, &inputs).is_err());
+}
+
+/// Widths that the kernels do not take fall back to the plain form.
+#[test]
+fn the_layers_work_at_any_width_and_length() {
+    let Some(device) = wgpu() else { return };
+    for shape in [[1, 1, 1, 4], [2, 3, 3, 2], [2, 1100, 2, 8]] {
+        for case in layers::cases(0..1) {
+            let case = layers::Case { shape, ..case };
+            println!("{case}: {}", case.check(&device, DType::F32).unwrap());
+        }
+    }
 }

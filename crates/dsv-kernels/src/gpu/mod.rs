@@ -12,6 +12,7 @@
 mod cuda;
 mod dims;
 mod launch;
+pub mod layers;
 mod lists;
 #[cfg(test)]
 mod offline;

@@ -20,7 +20,9 @@ use cubecl_cpp::target::Cuda;
 use rayon::prelude::*;
 
 use super::launch::empty;
+use super::layers::adamw;
 use crate::backend::Kernels;
+use crate::layers::{AdamWStep, Layer, Layers};
 use crate::problem::{Problem, Scoring, Totals};
 use crate::{KernelPath, Pattern, Unit};
 
@@ -142,6 +144,43 @@ fn launch_all(like: &CubeTensor, path: KernelPath) {
     CubeBackend::critical(x(), x(), 0.9, sizes);
 }
 
+/// Launches the fused layers' kernels in both directions, in bf16 and at Wan 1.3B's width.
+fn launch_layers(like: &CubeTensor) {
+    let x = || empty(like, [1, 256, 1536], DType::BF16);
+    let (row, flat) = (
+        empty(like, [1, 1, 1536], DType::F32),
+        empty(like, [1536], DType::F32),
+    );
+    let rows = |count| vec![row.clone(); count];
+    for (layer, inputs, kept_from) in [
+        (Layer::LayerNorm, [vec![x()], rows(2)].concat(), 0),
+        (
+            Layer::HeadNorm { heads: 12 },
+            [vec![x()], rows(3)].concat(),
+            0,
+        ),
+        (
+            Layer::Transpose,
+            vec![empty(like, [1, 256, 12, 128], DType::BF16)],
+            1,
+        ),
+        (Layer::GatedAdd, [vec![x(), x()], rows(1)].concat(), 1),
+        (Layer::Gelu, vec![x()], 0),
+    ] {
+        let output = CubeBackend::layer(layer, inputs.clone());
+        CubeBackend::layer_gradients(layer, inputs[kept_from..].to_vec(), output, &[true; 3]);
+    }
+    let only_bias = [false, false, true];
+    CubeBackend::layer_gradients(
+        Layer::Linear,
+        [vec![x()], rows(2)].concat(),
+        x(),
+        &only_bias,
+    );
+    adamw::step(vec![flat.clone(); 5], AdamWStep::new(1, 1.0));
+    adamw::squared_norm(vec![flat]);
+}
+
 /// Compiles as CubeCL and the driver do: to PTX with NVRTC, then with `ptxas`. Returns its report.
 fn compile(toolkit: &Path, architecture: &'static str, stem: &Path, source: &str) -> String {
     std::fs::write(stem.with_extension("cu"), source).unwrap();
@@ -175,7 +214,7 @@ fn the_generated_cuda_compiles_for_ampere_and_hopper() {
         )
         .unwrap();
     };
-    let Some(device) = crate::check::tests::wgpu() else {
+    let Some(device) = crate::devices::wgpu() else {
         return;
     };
     let DispatchDevice::Cube(device) = device.as_dispatch() else {
@@ -204,6 +243,7 @@ fn the_generated_cuda_compiles_for_ampere_and_hopper() {
             sources: Vec::new(),
         }));
         launch_all(&like, path);
+        launch_layers(&like);
         let sources = COLLECTOR.take().expect("set above").sources;
         assert!(sources.len() > 15);
         faults.par_extend(

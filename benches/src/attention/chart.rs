@@ -5,9 +5,9 @@ use std::path::Path;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::case::Kind;
-use crate::peers::Peer;
-use crate::report::{Report, Row};
+use super::case::Kind;
+use super::report::{Report, Row};
+use crate::Peer;
 
 /// A line's name, colour and case, and the peer that it times instead of `dsv`.
 const LINES: [(&str, RGBColor, Kind, Option<Peer>); 5] = [
@@ -133,8 +133,9 @@ mod tests {
     use burn::tensor::Device;
 
     use super::*;
-    use crate::case::{Suite, cases};
-    use crate::workload::Measured;
+    use crate::Suite;
+    use crate::attention::cases;
+    use crate::attention::workload::Measured;
 
     #[test]
     fn only_the_lines_that_were_timed_are_drawn() {

@@ -2,21 +2,12 @@
 
 use std::fmt;
 
-use clap::ValueEnum;
 use serde::Serialize;
+
+use crate::Suite;
 
 pub const HEADS: usize = 16;
 pub const HEAD_DIM: usize = 128;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Suite {
-    /// Tiles, single keys and dense attention at 32,768 and 131,072 tokens.
-    Headline,
-    /// What the tail, unequal budgets, popular tiles and the `mma` path cost.
-    Variants,
-    /// Tiles from 4,096 to 524,288 tokens, and from density 0.02 to 1.
-    Sweep,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -84,6 +75,7 @@ pub fn cases(suites: &[Suite]) -> Vec<Case> {
                     (Mma, 0.1),
                 ],
             ),
+            Suite::Step => {}
             Suite::Sweep => {
                 add(&[4096, 8192, 16_384, 32_768], &[(Tiles, 0.1), (Dense, 1.0)]);
                 add(&[52_224, 131_072, 524_288], &[(Tiles, 0.1)]);

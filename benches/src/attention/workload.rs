@@ -10,9 +10,9 @@ use dsv_predictor::PredictorConfig;
 use dsv_random::Key;
 use serde::Serialize;
 
-use crate::case::{Case, HEAD_DIM, HEADS, Kind};
-use crate::seed::backward_from;
-use crate::timing::Timer;
+use super::case::{Case, HEAD_DIM, HEADS, Kind};
+use super::timing::Timer;
+use dsv_kernels::layers::backward_from;
 
 const POPULAR_TILES: usize = 4;
 

@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 
-use anyhow::Context;
 use burn::tensor::Device;
 use dsv_kernels::KernelPath;
 use serde::Serialize;
 
-use crate::case::Case;
-use crate::peers::Peer;
-use crate::workload::Measured;
+use super::case::Case;
+use super::workload::Measured;
+use crate::Peer;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -56,11 +54,6 @@ impl Report {
             peer_ms,
             ratio,
         });
-    }
-
-    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
-        std::fs::write(path, serde_json::to_string_pretty(self)?)
-            .with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

@@ -1,0 +1,65 @@
+//! Which steps are timed.
+
+use std::fmt;
+
+use dsv_dit::{DitConfig, Preset};
+use serde::{Deserialize, Serialize};
+
+/// Wan's latent channels, and its text encoder's tokens and width.
+pub const CHANNELS: usize = 16;
+pub const TEXT: [usize; 2] = [512, 4096];
+/// A latent frame's height and width, which give 1,024 tokens.
+pub const SIDE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// A training step of stage 2.
+    Sparse,
+    /// A training step of stage 1.
+    Dense,
+    /// A training step with the paper's baseline, a fixed window.
+    Window,
+    /// One Euler step without guidance.
+    Sample,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub kind: Kind,
+    pub preset: Preset,
+    pub frames: usize,
+    pub density: f32,
+}
+
+impl Case {
+    pub fn dit(&self) -> DitConfig {
+        DitConfig::new(self.preset, CHANNELS, TEXT[1])
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let preset = serde_json::to_string(&self.preset).map_err(|_| fmt::Error)?;
+        let (preset, tokens) = (preset.trim_matches('"'), self.frames * SIDE * SIDE / 4);
+        f.pad(&format!("{preset}/{:?}/{tokens}/{}", self.kind, self.density).to_lowercase())
+    }
+}
+
+pub fn cases() -> Vec<Case> {
+    let rows = [
+        (Kind::Sparse, Preset::Wan1_3B, 128, 0.1),
+        (Kind::Sparse, Preset::Wan1_3B, 32, 0.1),
+        (Kind::Dense, Preset::Wan1_3B, 32, 1.0),
+        (Kind::Sample, Preset::Wan1_3B, 128, 0.1),
+        (Kind::Window, Preset::Wan1_3B, 128, 0.3),
+        (Kind::Sparse, Preset::Dsv2_7B, 32, 0.1),
+    ];
+    let case = |(kind, preset, frames, density)| Case {
+        kind,
+        preset,
+        frames,
+        density,
+    };
+    rows.map(case).into()
+}

@@ -1,0 +1,234 @@
+//! Matrix products on cuBLASLt, summed in f32.
+//!
+//! The library is column-major, where a row-major matrix reads as its transpose. So it is asked for
+//! `bᵀ · aᵀ`, which it writes as the row-major `a · b`.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::error::Error;
+use std::ffi::c_void;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+use burn_cubecl::CubeDevice;
+use burn_cubecl::tensor::CubeTensor;
+use cudarc::cublaslt::result::{self, CublasError};
+use cudarc::cublaslt::sys::{
+    self, cublasLtMatmulDescAttributes_t as Attribute,
+    cublasLtMatmulPreferenceAttributes_t as Preference,
+};
+
+use super::linear::Product;
+use super::stream::SideStream;
+use crate::gpu::launch::empty;
+
+/// What NVIDIA advises for Hopper.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+pub fn is_installed() -> bool {
+    // SAFETY: this only loads NVIDIA's library, as any later call would.
+    static FOUND: LazyLock<bool> = LazyLock::new(|| unsafe { sys::is_culib_present() });
+    *FOUND
+}
+
+/// The result, or `None` if the library has no kernel for these shapes.
+pub fn multiply(product: &Product) -> Option<CubeTensor> {
+    static LIBRARIES: LazyLock<Mutex<HashMap<usize, Library>>> = LazyLock::new(Mutex::default);
+    let CubeDevice::Cuda(device) = &product.a.device else {
+        return None;
+    };
+    let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut run = || match libraries.entry(device.index) {
+        Entry::Occupied(known) => known.into_mut().multiply(product),
+        Entry::Vacant(new) => new.insert(Library::new(device.index)?).multiply(product),
+    };
+    // A Burn operation has no way to return an error.
+    run().unwrap_or_else(|error| panic!("a matrix product failed: {error}"))
+}
+
+/// One device's handle, workspace and plans. They last as long as the process.
+struct Library {
+    side: SideStream,
+    handle: sys::cublasLtHandle_t,
+    workspace: u64,
+    plans: HashMap<Shapes, Option<Plan>>,
+}
+
+// SAFETY: the library's objects belong to no thread, and the mutex lets one use them at a time.
+unsafe impl Send for Library {}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Shapes {
+    /// Of `b`, `a` and the result as they are stored, in the library's order of operands.
+    matrices: [([usize; 2], DType); 3],
+    transposed: [bool; 2],
+    bias: bool,
+}
+
+struct Plan {
+    description: sys::cublasLtMatmulDesc_t,
+    layouts: [sys::cublasLtMatrixLayout_t; 3],
+    algorithm: sys::cublasLtMatmulAlgo_t,
+}
+
+impl Library {
+    fn new(index: usize) -> Result<Self, Box<dyn Error>> {
+        let side = SideStream::new(index)?;
+        Ok(Self {
+            handle: result::create_handle()?,
+            workspace: side.stream().alloc_zeros::<u8>(WORKSPACE_BYTES)?.leak(),
+            side,
+            plans: HashMap::new(),
+        })
+    }
+
+    fn multiply(&mut self, product: &Product) -> Result<Option<CubeTensor>, Box<dyn Error>> {
+        let Product { a, b, bias, .. } = *product;
+        let [flip_a, flip_b] = product.transposed;
+        let shape = [
+            a.shape()[usize::from(flip_a)],
+            b.shape()[usize::from(!flip_b)],
+        ];
+        let out = empty(a, shape, product.result);
+        let shapes = Shapes {
+            matrices: [b, a, &out].map(|x| (x.shape().dims(), x.dtype)),
+            transposed: [flip_b, flip_a],
+            bias: bias.is_some(),
+        };
+        let mut tensors = vec![b, a, &out];
+        tensors.extend(bias);
+        let (handle, stream) = (self.handle, self.side.stream().cu_stream());
+        let done = self.side.run(&tensors, |addresses| {
+            let plan = match self.plans.entry(shapes) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(Plan::new(handle, shapes, addresses.get(3))?),
+            };
+            let enqueue =
+                |plan: &Plan| plan.enqueue(handle, addresses, self.workspace, stream.cast());
+            plan.as_ref().map(enqueue).transpose()
+        })??;
+        Ok(done.map(|()| out))
+    }
+}
+
+fn describe<T>(
+    on: sys::cublasLtMatmulDesc_t,
+    name: Attribute,
+    value: &T,
+) -> Result<(), CublasError> {
+    let value = std::ptr::from_ref(value).cast();
+    // SAFETY: descriptions are never destroyed, and the library checks the value's size.
+    unsafe { result::set_matmul_desc_attribute(on, name, value, size_of::<T>()) }
+}
+
+impl Plan {
+    /// The library's choice assumes addresses aligned to 256 bytes, as CubeCL's are.
+    fn new(
+        handle: sys::cublasLtHandle_t,
+        shapes: Shapes,
+        bias: Option<&u64>,
+    ) -> Result<Option<Self>, CublasError> {
+        let description = result::create_matmul_desc(
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+            sys::cudaDataType::CUDA_R_32F,
+        )?;
+        let [first, second] = shapes.transposed.map(i32::from);
+        describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &first)?;
+        describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, &second)?;
+        if let Some(bias) = bias {
+            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
+            describe(
+                description,
+                Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE,
+                &epilogue,
+            )?;
+            describe(
+                description,
+                Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                bias,
+            )?;
+        }
+        let [b, a, out] = shapes.matrices.map(|([rows, columns], dtype)| {
+            let element = match dtype {
+                DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+                _ => sys::cudaDataType::CUDA_R_32F,
+            };
+            result::create_matrix_layout(element, columns as u64, rows as u64, columns as i64)
+        });
+        let layouts @ [b, a, out] = [b?, a?, out?];
+
+        let preference = result::create_matmul_pref()?;
+        let bytes = WORKSPACE_BYTES as u64;
+        // A product that is split along its inner axis must add its parts in f32 too.
+        let schemes = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        // SAFETY: every object was made above, and each value has the type of its attribute.
+        let found = unsafe {
+            result::set_matmul_pref_attribute(
+                preference,
+                Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                (&raw const bytes).cast(),
+                size_of_val(&bytes),
+            )?;
+            result::set_matmul_pref_attribute(
+                preference,
+                Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                (&raw const schemes).cast(),
+                size_of_val(&schemes),
+            )?;
+            let found =
+                result::get_matmul_algo_heuristic(handle, description, b, a, out, out, preference);
+            result::destroy_matmul_pref(preference)?;
+            found
+        };
+        match found {
+            Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) => Ok(None),
+            found => Ok(Some(Self {
+                description,
+                layouts,
+                algorithm: found?.algo,
+            })),
+        }
+    }
+
+    /// `addresses` are those of `b`, `a`, the result and any bias.
+    fn enqueue(
+        &self,
+        handle: sys::cublasLtHandle_t,
+        addresses: &[u64],
+        workspace: u64,
+        stream: sys::cudaStream_t,
+    ) -> Result<(), CublasError> {
+        if let Some(bias) = addresses.get(3) {
+            describe(
+                self.description,
+                Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                bias,
+            )?;
+        }
+        let [b, a, out] = [0, 1, 2].map(|at| addresses[at] as *mut c_void);
+        let (one, zero) = (1.0_f32, 0.0_f32);
+        // SAFETY: the layouts were made from these tensors' shapes, and the side stream keeps
+        // CubeCL off their memory until the product is done.
+        unsafe {
+            result::matmul(
+                handle,
+                self.description,
+                (&raw const one).cast(),
+                (&raw const zero).cast(),
+                b,
+                self.layouts[0],
+                a,
+                self.layouts[1],
+                out,
+                self.layouts[2],
+                out,
+                self.layouts[2],
+                &raw const self.algorithm,
+                workspace as *mut c_void,
+                WORKSPACE_BYTES,
+                stream,
+            )
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Sums over the units of a cube, and over the tokens of a tensor.
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::{view, with_float};
+use crate::gpu::Quad;
+use crate::gpu::launch::{CUBE, buffer, empty, launch, multiprocessors};
+
+/// A cube sums this many quads of each row that it visits.
+const COLUMNS: u32 = 32;
+/// Rows that a cube reads at once.
+const ROWS: u32 = CUBE / COLUMNS;
+/// No device has smaller planes.
+const SMALLEST_PLANE: u32 = 4;
+
+/// The sum of `value` over the cube. All of its units, at most [`CUBE`], must call this together.
+#[cube]
+pub fn cube_sum<N: Size>(value: Vector<f32, N>) -> Vector<f32, N> {
+    let mut planes =
+        Shared::<[Vector<f32, N>]>::new_slice(comptime!((CUBE / SMALLEST_PLANE) as usize));
+    let own = plane_sum(value);
+    if UNIT_POS_PLANE == 0 {
+        planes[(UNIT_POS / PLANE_DIM) as usize] = own;
+    }
+    sync_cube();
+    let mut sum = Vector::<f32, N>::new(0.0f32);
+    for plane in 0..CUBE_DIM / PLANE_DIM {
+        sum += planes[plane as usize];
+    }
+    sync_cube();
+    sum
+}
+
+/// How many cubes share `rows`, so that with `beside` such teams the device is full.
+pub fn team(client: &Client, rows: usize, beside: usize) -> usize {
+    (8 * multiprocessors(client) / beside).min(rows).max(1)
+}
+
+/// Sums `[groups, rows, width]` to f32 `[groups, 1, width]`.
+pub fn column_sums(x: &CubeTensor) -> CubeTensor {
+    finish(&partial_sums(x, None, None))
+}
+
+/// Sums the few rows that a team of cubes left, `[groups, team, width]`.
+pub fn finish(partial: &CubeTensor) -> CubeTensor {
+    match partial.shape()[1] {
+        1 => partial.clone(),
+        _ => partial_sums(partial, Some(1), None),
+    }
+}
+
+/// The gradients of `y` and `gate` in `y · gate`.
+pub fn gate_gradients(d_output: &CubeTensor, y: &CubeTensor, gate: &CubeTensor) -> [CubeTensor; 2] {
+    let (shape @ [batch, tokens, width], gates) = (y.shape().dims(), gate.shape()[0]);
+    let dy = empty(y, shape, y.dtype);
+    let by_gate = view(d_output, [gates, batch * tokens / gates, width]);
+    let d_gate = finish(&partial_sums(&by_gate, None, Some([y, gate, &dy])));
+    [dy, d_gate]
+}
+
+fn partial_sums(
+    x: &CubeTensor,
+    cubes: Option<usize>,
+    gated: Option<[&CubeTensor; 3]>,
+) -> CubeTensor {
+    let ([groups, rows, width], client) = (x.shape().dims(), &x.client);
+    let strips = (width / 4).div_ceil(COLUMNS as usize);
+    let cubes = cubes.unwrap_or_else(|| team(client, rows / (8 * ROWS as usize), groups * strips));
+    let out = empty(x, [groups, cubes, width], DType::F32);
+    let unused = empty(x, [4], x.dtype);
+    let [y, gate, dy] = gated.unwrap_or([x, x, &unused]);
+    with_float!(F of x, launch!(
+        sum_columns::<F>,
+        client,
+        CubeCount::Static(strips as u32, cubes as u32, groups as u32),
+        CUBE,
+        buffer(x),
+        buffer(y),
+        buffer(gate),
+        buffer(dy),
+        buffer(&out),
+        rows as u32,
+        width as u32 / 4,
+        gated.is_some()
+    ));
+    out
+}
+
+/// Sums `x`; or when `gated`, sums `x · y` and writes `x · gate` to `dy`.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn sum_columns<F: Float>(
+    x: &[Vector<F, Const<4>>],
+    y: &[Vector<F, Const<4>>],
+    gate: &[Quad],
+    dy: &mut [Vector<F, Const<4>>],
+    out: &mut [Quad],
+    rows: u32,
+    quads: u32,
+    #[comptime] gated: bool,
+) {
+    let (group, column) = (CUBE_POS_Z, CUBE_POS_X * COLUMNS + UNIT_POS % COLUMNS);
+    let mut sum = Quad::new(0.0f32);
+    if column < quads {
+        let first = CUBE_POS_Y * ROWS + UNIT_POS / COLUMNS;
+        for row in range_stepped(first, rows, CUBE_COUNT_Y * ROWS) {
+            let at = ((group * rows + row) * quads + column) as usize;
+            let value = Quad::cast_from(x[at]);
+            if gated {
+                sum += value * Quad::cast_from(y[at]);
+                dy[at] = Vector::cast_from(value * gate[(group * quads + column) as usize]);
+            } else {
+                sum += value;
+            }
+        }
+    }
+    let mut sums = Shared::<[Quad]>::new_slice(comptime!(CUBE as usize));
+    sums[UNIT_POS as usize] = sum;
+    sync_cube();
+    if UNIT_POS < COLUMNS && column < quads {
+        #[unroll]
+        for row in 1..ROWS {
+            sum += sums[(row * COLUMNS + UNIT_POS) as usize];
+        }
+        out[((group * CUBE_COUNT_Y + CUBE_POS_Y) * quads + column) as usize] = sum;
+    }
+}
