@@ -1,0 +1,208 @@
+//! A model's tensors by name, in one safetensors file or several.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::tensor::TensorInfo;
+use serde::Deserialize;
+
+use crate::place::{is_plain, read_json};
+use crate::shard::Shard;
+use crate::{Error, Place};
+
+/// The names that diffusers and transformers save under, the most precise first.
+const FILES: [&str; 8] = [
+    "diffusion_pytorch_model.safetensors",
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.fp16.safetensors",
+    "model.fp16.safetensors",
+    "diffusion_pytorch_model.bf16.safetensors",
+    "model.bf16.safetensors",
+];
+const PICKLES: [&str; 4] = [
+    "diffusion_pytorch_model.bin",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
+    "pytorch_model.bin.index.json",
+];
+/// The fingerprint reads this many runs of this many bytes from each tensor.
+const SAMPLES: usize = 16;
+const SAMPLE_BYTES: usize = 1024;
+
+/// A tensor on the host, in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Array {
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// As many as the shape holds.
+    pub values: Vec<f32>,
+}
+
+/// Open safetensors files. No values are held: each is read when it is asked for.
+#[derive(Clone, Debug)]
+pub struct Weights {
+    model: String,
+    tensors: BTreeMap<String, (Arc<Shard>, TensorInfo)>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Weights {
+    /// Opens one safetensors file of any name.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let shard = Arc::new(Shard::open(path)?);
+        let tensors = shard.header.tensors().into_iter();
+        Ok(Self {
+            model: path.display().to_string(),
+            tensors: tensors
+                .map(|(name, info)| (name, (shard.clone(), info.clone())))
+                .collect(),
+        })
+    }
+
+    pub(crate) fn in_place(place: &Place) -> Result<Self, Error> {
+        let Some((which, path)) = place.find(&FILES)? else {
+            return Err(match PICKLES.iter().find(|name| place.has(name)) {
+                Some(name) => Error::Missing(format!(
+                    "{place} has its weights only as a pickle ({name}), which is not read; load \
+                     the model in Python and call save_pretrained to get safetensors"
+                )),
+                None => place.lacks(&format!("{} or {}, whole or sharded", FILES[0], FILES[1])),
+            });
+        };
+        let model = place.to_string();
+        if !FILES[which].ends_with(".json") {
+            return Ok(Self {
+                model,
+                ..Self::open(&path)?
+            });
+        }
+        let index = read_json::<Index>(&path)?.weight_map;
+        let mut tensors = BTreeMap::new();
+        for file in index.values().collect::<BTreeSet<_>>() {
+            if !is_plain(file) {
+                return Err(Error::malformed(
+                    &path,
+                    format!("the shard {file} is not a plain file name"),
+                ));
+            }
+            tensors.append(&mut Self::open(&place.file(file)?)?.tensors);
+        }
+        match index.iter().find(|(name, _)| !tensors.contains_key(*name)) {
+            Some((name, file)) => Err(Error::malformed(
+                &path,
+                format!("it puts {name} in {file}, which lacks it"),
+            )),
+            None => Ok(Self { model, tensors }),
+        }
+    }
+
+    /// Every tensor's name, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// Whether there is such a tensor.
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// A tensor's shape.
+    pub fn shape(&self, name: &str) -> Result<&[usize], Error> {
+        Ok(&self.entry(name)?.1.shape)
+    }
+
+    /// Fails unless the tensor exists, has this shape and is of a type that can be read.
+    pub fn require(&self, name: &str, shape: &[usize]) -> Result<(), Error> {
+        let (shard, info) = self.entry(name)?;
+        if info.shape != shape {
+            let found = &info.shape;
+            return Err(self.mismatch(format!(
+                "{name} has shape {found:?}, but should have {shape:?}"
+            )));
+        }
+        shard.values(name, info, 0..0).map(drop)
+    }
+
+    /// Fails if there is a tensor that `known` does not accept.
+    pub fn refuse_extra(&self, known: impl Fn(&str) -> bool) -> Result<(), Error> {
+        let extra: Vec<_> = self.names().filter(|name| !known(name)).collect();
+        match &extra[..] {
+            [] => Ok(()),
+            [name] => Err(self.mismatch(format!("{name} is left over"))),
+            [name, rest @ ..] => {
+                Err(self.mismatch(format!("{name} and {} more are left over", rest.len())))
+            }
+        }
+    }
+
+    /// A whole tensor, in f32.
+    pub fn read(&self, name: &str) -> Result<Array, Error> {
+        let (shard, info) = self.entry(name)?;
+        let values = shard.values(name, info, 0..info.shape.iter().product())?;
+        Ok(Array {
+            shape: info.shape.clone(),
+            values,
+        })
+    }
+
+    /// Some rows of a matrix, so that a large embedding table never has to be in memory.
+    pub fn read_rows(&self, name: &str, rows: &[usize]) -> Result<Array, Error> {
+        let (shard, info) = self.entry(name)?;
+        let [height, width] = info.shape[..] else {
+            return Err(self.mismatch(format!("{name} is not a matrix")));
+        };
+        let mut values = Vec::new();
+        for &row in rows {
+            if row >= height {
+                return Err(
+                    self.mismatch(format!("{name} has {height} rows, so none numbered {row}"))
+                );
+            }
+            values.extend(shard.values(name, info, row * width..(row + 1) * width)?);
+        }
+        Ok(Array {
+            shape: vec![rows.len(), width],
+            values,
+        })
+    }
+
+    /// A digest of the tensors that `wanted` accepts, for cache keys: their names, types and shapes,
+    /// and 16 KiB spread evenly over each. It does not depend on paths or sharding. Training changes
+    /// it, but an edit to a few values of a large tensor may not.
+    pub fn fingerprint(&self, wanted: impl Fn(&str) -> bool) -> Result<String, Error> {
+        let mut digest = blake3::Hasher::new();
+        for (name, (shard, info)) in self.tensors.iter().filter(|(name, _)| wanted(name)) {
+            digest.update(format!("{name} {} {:?}\n", info.dtype, info.shape).as_bytes());
+            let size = info.data_offsets.1 - info.data_offsets.0;
+            if size <= SAMPLES * SAMPLE_BYTES {
+                digest.update(&shard.bytes(info, 0..size)?);
+                continue;
+            }
+            for sample in 0..SAMPLES {
+                let start = (size - SAMPLE_BYTES) * sample / (SAMPLES - 1);
+                digest.update(&shard.bytes(info, start..start + SAMPLE_BYTES)?);
+            }
+        }
+        Ok(digest.finalize().to_hex()[..32].to_owned())
+    }
+
+    fn entry(&self, name: &str) -> Result<&(Arc<Shard>, TensorInfo), Error> {
+        self.tensors
+            .get(name)
+            .ok_or_else(|| self.mismatch(format!("{name} is missing")))
+    }
+
+    fn mismatch(&self, problem: String) -> Error {
+        Error::Mismatch {
+            model: self.model.clone(),
+            problem,
+        }
+    }
+}
