@@ -1,5 +1,6 @@
 //! Turns videos into latents and captions into embeddings. The built-in [`DctCodec`] and
-//! [`WordEmbedding`] have no parameters, so they need no download.
+//! [`WordEmbedding`] have no parameters, so they need no download. [`Autoencoder`], [`TextModel`]
+//! and [`ImageModel`] run pretrained models in Burn.
 //!
 //! ```
 //! use dsv_encoders::{DctCodec, VideoCodec};
@@ -13,18 +14,31 @@
 //! ```
 
 mod dct;
+mod image;
+mod nn;
+mod text;
+mod video;
 mod words;
 
 pub use dct::DctCodec;
+pub use image::ImageModel;
+pub use text::{RecordedText, TextModel};
+pub use video::Autoencoder;
 pub use words::WordEmbedding;
 
-/// Settings or input that an encoder cannot take.
+/// Why an encoder cannot be opened or run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The message names the value and what would fit.
     #[error("{0}")]
     Invalid(String),
+    /// A model's files are missing, damaged or do not fit its config.
+    #[error(transparent)]
+    Weights(#[from] dsv_weights::Error),
+    /// The device failed, for instance for lack of memory.
+    #[error("{0}")]
+    Device(String),
 }
 
 /// Maps 8-bit RGB `[frames, height, width, 3]` to a latent `[channels, frames, height, width]` and
@@ -38,6 +52,8 @@ pub trait VideoCodec: Send + Sync {
     fn encode(&self, rgb: &[u8], size: [usize; 3]) -> Result<Vec<f32>, Error>;
     /// Latent to pixels.
     fn decode(&self, latent: &[f32], size: [usize; 3]) -> Result<Vec<u8>, Error>;
+    /// Frees the memory of any weights. They are loaded again when they are next needed.
+    fn unload(&self) {}
 }
 
 /// Maps a caption to a fixed number of vectors.
@@ -48,4 +64,6 @@ pub trait TextEncoder: Send + Sync {
     fn shape(&self) -> [usize; 2];
     /// The embedding, cut or padded with zeros to the shape.
     fn encode(&self, caption: &str) -> Result<Vec<f32>, Error>;
+    /// Frees the memory of any weights. They are loaded again when they are next needed.
+    fn unload(&self) {}
 }

@@ -1,0 +1,16 @@
+//! What the pretrained models share: layers for inference, and the way from a file to a device.
+
+mod conv;
+mod loader;
+mod ops;
+mod resident;
+mod transformer;
+
+pub(crate) use conv::Conv;
+pub(crate) use loader::{Loader, Table, identify, parse_config, unsupported};
+pub(crate) use ops::{
+    Activation, LayerNorm, Linear, attend, attend_heads, download, join, require_length, upload,
+    working_values,
+};
+pub(crate) use resident::Resident;
+pub(crate) use transformer::{Block, BlockNames, BlockSizes};

@@ -1,0 +1,122 @@
+//! Pretrained text encoders.
+
+mod clip;
+mod recorded;
+mod t5;
+mod tokenizer;
+
+use burn::tensor::{Device, Tensor};
+use dsv_weights::Place;
+use serde::Serialize;
+use serde_json::Value;
+
+pub use recorded::RecordedText;
+
+use crate::nn::{Loader, Resident, download, identify, unsupported};
+use crate::{Error, TextEncoder};
+use tokenizer::{Splitter, Vocabulary};
+
+/// Room for the marks at a caption's ends and one token between them.
+const MIN_TOKENS: usize = 3;
+const MAX_TOKENS: usize = 1024;
+
+/// A config, which serialises to all that the output depends on beside weights and vocabulary.
+trait Architecture: Serialize + Send + Sync + 'static {
+    fn family(&self) -> &'static str;
+    fn dim(&self) -> usize;
+    /// The most tokens that the model can tell apart by position.
+    fn positions(&self) -> usize;
+    /// Whether a tensor belongs to another part of the checkpoint.
+    fn ignores(name: &str) -> bool;
+    fn build(&self, from: &Loader) -> Result<Box<dyn Network>, Error>;
+}
+
+trait Network: Send {
+    /// `[1, tokens, dim]`.
+    fn forward(&self, tokens: &[usize], device: &Device) -> Result<Tensor<3>, Error>;
+}
+
+/// The encoder of T5, mT5 or UMT5, or CLIP's text model. A caption's embedding is the last hidden
+/// state of each of its tokens, followed by zeros.
+pub struct TextModel {
+    id: String,
+    shape: [usize; 2],
+    model: Resident<(Splitter, Box<dyn Network>)>,
+}
+
+impl TextModel {
+    /// Opens a model, or the `text_encoder` of a pipeline, to give `tokens` vectors for a caption.
+    /// The files are fetched and checked now; the weights are loaded by the first `encode`.
+    pub fn open(place: &Place, tokens: usize, device: &Device) -> Result<Self, Error> {
+        if !(MIN_TOKENS..=MAX_TOKENS).contains(&tokens) {
+            return Err(Error::Invalid(format!(
+                "a text encoder cannot give {tokens} tokens; use {MIN_TOKENS} to {MAX_TOKENS}"
+            )));
+        }
+        let place = &place.component("text_encoder")?;
+        let config: Value = place.json("config.json")?;
+        match config["model_type"]
+            .as_str()
+            .or(config["_class_name"].as_str())
+        {
+            Some("t5" | "mt5" | "umt5") => {
+                Self::new(t5::Config::parse(place, &config)?, place, tokens, device)
+            }
+            Some("clip" | "clip_text_model") => {
+                Self::new(clip::Config::parse(place, &config)?, place, tokens, device)
+            }
+            other => Err(unsupported(
+                place,
+                format!(
+                    "it is {}, and a text encoder must be T5, mT5, UMT5 or CLIP",
+                    other.unwrap_or("of no stated type")
+                ),
+            )),
+        }
+    }
+
+    fn new<A: Architecture>(
+        config: A,
+        place: &Place,
+        tokens: usize,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        let vocabulary = Vocabulary::find(place, config.family())?;
+        let weights = place.weights()?;
+        let values = Loader::check(&weights, A::ignores, |from| config.build(from))?;
+        let id = identify(config.family(), &(&config, values, vocabulary.digest()?));
+        let shape = [tokens, config.dim()];
+        let model = Resident::new(device, move |device| {
+            let splitter = vocabulary.load(tokens.min(config.positions()))?;
+            Ok((splitter, config.build(&Loader::new(&weights, device))?))
+        })?;
+        Ok(Self { id, shape, model })
+    }
+}
+
+impl TextEncoder for TextModel {
+    fn id(&self) -> String {
+        self.id.clone()
+    }
+
+    fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    fn encode(&self, caption: &str) -> Result<Vec<f32>, Error> {
+        let caption = caption.to_owned();
+        // Padding is masked out in these models, so leaving it out gives the same states.
+        let mut values = self.model.run(move |(splitter, network), device| {
+            match &splitter.split(&caption)?[..] {
+                [] => Ok(Vec::new()),
+                tokens => download(network.forward(tokens, device)?),
+            }
+        })?;
+        values.resize(self.shape[0] * self.shape[1], 0.0);
+        Ok(values)
+    }
+
+    fn unload(&self) {
+        self.model.unload();
+    }
+}

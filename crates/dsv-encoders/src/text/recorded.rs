@@ -1,0 +1,134 @@
+//! Lets a cache of embeddings serve a host that lacks the text encoder.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::{Arc, PoisonError};
+use std::{fs, io};
+
+use burn::tensor::Device;
+use dsv_weights::Error::{Missing, Unreachable};
+use dsv_weights::{Hub, Place};
+use serde::{Deserialize, Serialize};
+
+use super::TextModel;
+use crate::{Error, TextEncoder};
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Record {
+    id: String,
+    dim: usize,
+}
+
+impl Record {
+    fn of(model: &TextModel) -> Self {
+        Self {
+            id: model.id(),
+            dim: model.shape()[1],
+        }
+    }
+
+    fn read(path: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(path).ok()?).ok()
+    }
+
+    fn write(&self, folder: &Path, path: &Path) -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let mut draft =
+            tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+        serde_json::to_writer(&mut draft, self)?;
+        Ok(draft.persist(path).map(drop)?)
+    }
+}
+
+/// A [`TextModel`] whose id and width are noted in a folder, under the name it was opened by. Where
+/// the model is not at hand the note answers for it, and only `encode` looks for the model.
+pub struct RecordedText {
+    name: PathBuf,
+    hub: Hub,
+    device: Device,
+    tokens: usize,
+    record: Record,
+    model: Mutex<Option<Arc<TextModel>>>,
+}
+
+impl RecordedText {
+    /// `name` is a folder or a hub id, and `records` a folder that travels with the cache. A model
+    /// that is on this host overrules the note. With a note, nothing is downloaded here.
+    pub fn open(
+        name: &Path,
+        hub: &Hub,
+        tokens: usize,
+        device: &Device,
+        records: &Path,
+    ) -> Result<Self, Error> {
+        let key = blake3::hash(name.components().as_path().as_os_str().as_encoded_bytes());
+        let path = records.join(format!("{}.json", &key.to_hex()[..32]));
+        let noted = Record::read(&path);
+        let mut nearby = hub.clone();
+        nearby.offline |= noted.is_some();
+        let (record, model) = match (open(name, &nearby, tokens, device), noted) {
+            (Err(Error::Weights(Missing(_) | Unreachable(_))), Some(record)) => (record, None),
+            (model, noted) => {
+                let model = model?;
+                let record = Record::of(&model);
+                if noted.as_ref() != Some(&record) {
+                    record.write(records, &path).map_err(|error| {
+                        Error::Invalid(format!("cannot write {}: {error}", path.display()))
+                    })?;
+                }
+                (record, Some(Arc::new(model)))
+            }
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            hub: hub.clone(),
+            device: device.clone(),
+            tokens,
+            record,
+            model: Mutex::new(model),
+        })
+    }
+
+    fn model(&self) -> Result<Arc<TextModel>, Error> {
+        let mut slot = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(model) = &*slot {
+            return Ok(model.clone());
+        }
+        let model = open(&self.name, &self.hub, self.tokens, &self.device).map_err(|error| {
+            Error::Invalid(format!(
+                "a text that is not in the cache needs the text encoder, but {error}"
+            ))
+        })?;
+        if Record::of(&model) != self.record {
+            return Err(Error::Invalid(format!(
+                "{} is no longer the model that the cache was made with; run again to embed the captions anew",
+                self.name.display()
+            )));
+        }
+        Ok(slot.insert(Arc::new(model)).clone())
+    }
+}
+
+fn open(name: &Path, hub: &Hub, tokens: usize, device: &Device) -> Result<TextModel, Error> {
+    TextModel::open(&Place::open_with(name, hub)?, tokens, device)
+}
+
+impl TextEncoder for RecordedText {
+    fn id(&self) -> String {
+        self.record.id.clone()
+    }
+
+    fn shape(&self) -> [usize; 2] {
+        [self.tokens, self.record.dim]
+    }
+
+    fn encode(&self, caption: &str) -> Result<Vec<f32>, Error> {
+        self.model()?.encode(caption)
+    }
+
+    fn unload(&self) {
+        if let Some(model) = &*self.model.lock().unwrap_or_else(PoisonError::into_inner) {
+            model.unload();
+        }
+    }
+}
