@@ -1,8 +1,8 @@
 //! Lets a cache of embeddings serve a host that lacks the text encoder.
 
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use burn::tensor::Device;
@@ -31,6 +31,19 @@ impl Record {
         serde_json::from_slice(&fs::read(path).ok()?).ok()
     }
 
+    /// A cache that cannot be written to is still good for reading.
+    fn update(&self, folder: &Path, path: &Path) -> Result<(), Error> {
+        if Self::read(path).as_ref() == Some(self) {
+            return Ok(());
+        }
+        match self.write(folder, path) {
+            Err(error) if !matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => Err(
+                Error::Invalid(format!("cannot write {}: {error}", path.display())),
+            ),
+            _ => Ok(()),
+        }
+    }
+
     fn write(&self, folder: &Path, path: &Path) -> io::Result<()> {
         fs::create_dir_all(folder)?;
         let mut draft =
@@ -38,6 +51,26 @@ impl Record {
         serde_json::to_writer(&mut draft, self)?;
         Ok(draft.persist(path).map(drop)?)
     }
+}
+
+/// A model is noted under its whole name. Another host may keep its folders elsewhere, so an
+/// absolute path is also noted under the name of the model's or the pipeline's folder.
+fn record_paths(name: &Path, records: &Path) -> Vec<PathBuf> {
+    let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
+    let own = parts
+        .iter()
+        .rposition(|part| !part.starts_with("text_encoder"));
+    let short = own
+        .filter(|_| name.is_absolute())
+        .map(|own| format!("*/{}", parts[own..].join("/")));
+    let keys = [parts.join("/")].into_iter().chain(short);
+    keys.map(|key| {
+        records.join(format!(
+            "{}.json",
+            &blake3::hash(key.as_bytes()).to_hex()[..32]
+        ))
+    })
+    .collect()
 }
 
 /// A [`TextModel`] whose id and width are noted in a folder, under the name it was opened by. Where
@@ -61,20 +94,17 @@ impl RecordedText {
         device: &Device,
         records: &Path,
     ) -> Result<Self, Error> {
-        let key = blake3::hash(name.components().as_path().as_os_str().as_encoded_bytes());
-        let path = records.join(format!("{}.json", &key.to_hex()[..32]));
-        let noted = Record::read(&path);
+        let paths = record_paths(name, records);
+        let noted = paths.iter().find_map(|path| Record::read(path));
         let mut nearby = hub.clone();
         nearby.offline |= noted.is_some();
         let (record, model) = match (open(name, &nearby, tokens, device), noted) {
             (Err(Error::Weights(Missing(_) | Unreachable(_))), Some(record)) => (record, None),
-            (model, noted) => {
+            (model, _) => {
                 let model = model?;
                 let record = Record::of(&model);
-                if noted.as_ref() != Some(&record) {
-                    record.write(records, &path).map_err(|error| {
-                        Error::Invalid(format!("cannot write {}: {error}", path.display()))
-                    })?;
+                for path in &paths {
+                    record.update(records, path)?;
                 }
                 (record, Some(Arc::new(model)))
             }

@@ -142,6 +142,8 @@ fn a_record_answers_for_an_encoder_that_is_absent() {
     let absent = recorded(&name).unwrap();
     assert_eq!((absent.id(), absent.shape()), (present.id(), [8, 16]));
     assert_says(absent.encode("fox"), &["not in the cache", "no folder"]);
+    let moved = records.path().join(name.file_name().unwrap());
+    assert_eq!(recorded(&moved).unwrap().id(), present.id());
     assert_says(recorded(&name.join("other")), &["no folder"]);
 
     let other = copy("clip");

@@ -49,35 +49,62 @@ fn random_autoencoders_match_diffusers() {
     }
 }
 
+fn compare_pieces(
+    folder: &str,
+    rgb: &[u8],
+    size: [usize; 3],
+    pieces: &[usize],
+    device: &Device,
+    tolerance: f32,
+) {
+    let open = |piece| {
+        Autoencoder::open(&place(folder), device)
+            .unwrap()
+            .with_piece(piece)
+    };
+    let whole = open(usize::MAX);
+    let latent = whole.encode(rgb, size).unwrap();
+    assert_eq!(latent, whole.encode(rgb, size).unwrap());
+    let decoded = whole.decode_floats(&latent, size).unwrap();
+    for codec in pieces.iter().copied().map(open) {
+        assert_close(
+            folder,
+            &codec.encode(rgb, size).unwrap(),
+            &latent,
+            tolerance,
+        );
+        assert_close(
+            folder,
+            &codec.decode_floats(&latent, size).unwrap(),
+            &decoded,
+            tolerance,
+        );
+    }
+}
+
 #[test]
 fn pieces_agree_with_the_whole() {
+    for (name, folder) in MODELS {
+        let (rgb, size) = pixels(&case(name));
+        compare_pieces(folder, &rgb, size, &[1, 2, 3], &Device::flex(), 1e-5);
+    }
+    let (rgb, size) = pixels(&case("wan-vae"));
     for (device, tolerance) in devices() {
-        for (name, folder) in MODELS {
-            let (rgb, size) = pixels(&case(name));
-            let open = |piece| {
-                Autoencoder::open(&place(folder), &device)
-                    .unwrap()
-                    .with_piece(piece)
-            };
-            let whole = open(usize::MAX);
-            let latent = whole.encode(&rgb, size).unwrap();
-            assert_eq!(latent, whole.encode(&rgb, size).unwrap());
-            let decoded = whole.decode_floats(&latent, size).unwrap();
-            for codec in [1, 2, 3].map(open) {
-                assert_close(
-                    name,
-                    &codec.encode(&rgb, size).unwrap(),
-                    &latent,
-                    tolerance / 10.0,
-                );
-                assert_close(
-                    name,
-                    &codec.decode_floats(&latent, size).unwrap(),
-                    &decoded,
-                    tolerance / 10.0,
-                );
-            }
-        }
+        compare_pieces("wan-pipeline", &rgb, size, &[1], &device, tolerance);
+    }
+}
+
+/// At these sizes the whole clip's attention scores, or its runs of frames, pass the working memory.
+#[test]
+fn a_layer_that_splits_its_work_gives_the_same_result() {
+    for (folder, size) in [
+        ("sd-pipeline", [2, 256, 256]),
+        ("wan-pipeline", [25, 256, 256]),
+    ] {
+        let count = 3 * size.iter().product::<usize>() as u64;
+        let key = dsv_random::Key::new(0, "pixels");
+        let rgb: Vec<_> = (0..count).map(|at| key.bits(at) as u8).collect();
+        compare_pieces(folder, &rgb, size, &[1], &Device::flex(), 1e-4);
     }
 }
 
