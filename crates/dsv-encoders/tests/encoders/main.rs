@@ -69,12 +69,11 @@ fn skip(why: &str, required: &str) {
         "{why}, and {required} is set"
     );
     let thread = std::thread::current();
-    writeln!(
+    let _ = writeln!(
         std::io::stderr(),
         "SKIPPED {}: {why}",
         thread.name().unwrap_or("a test")
-    )
-    .unwrap();
+    );
 }
 
 /// The CPU and each kind of GPU that is present, with the relative error that it may have.
