@@ -1,5 +1,8 @@
 //! Fills and reads the model's parameters, under diffusers' names and in its layouts.
 
+#[path = "lora.rs"]
+mod lora;
+
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{Device, Tensor, TensorData};
 use rayon::prelude::*;
@@ -8,19 +11,23 @@ use crate::init::initial_values;
 use crate::{Dit, DitConfig, Error, PATCH};
 
 /// Parts of a path through the modules, and what diffusers calls them.
-const RENAMES: [(&str, &str); 6] = [
+const RENAMES: [(&str, &str); 8] = [
     ("embedding.patch_embedding", "patch_embedding"),
     ("embedding.t", "condition_embedder.t"),
     ("head.", ""),
     ("to_out", "to_out.0"),
     ("ffn.linear_1", "ffn.net.0.proj"),
     ("ffn.linear_2", "ffn.net.2"),
+    ("weight.lora.a", "lora_A.weight"),
+    ("weight.lora.b", "lora_B.weight"),
 ];
 
 /// One parameter, as the model holds it and as diffusers stores it.
+#[derive(Clone, Debug)]
 struct Slot {
     name: String,
     shape: Vec<usize>,
+    trains: bool,
 }
 
 impl Slot {
@@ -38,32 +45,105 @@ impl Slot {
         self.name == "patch_embedding.weight"
     }
 
-    /// Where the model's value `at` lies in the stored array. Burn keeps a matrix as `[inputs,
-    /// outputs]`, and a token keeps its channels last; PyTorch has both the other way round.
-    fn stored_index(&self, convolution: bool, at: usize) -> usize {
-        let [inputs, outputs] = self.shape[..] else {
-            return at;
-        };
-        let (input, channels) = (at / outputs, inputs / (PATCH * PATCH));
-        let input = if convolution {
-            input % channels * PATCH * PATCH + input / channels
+    /// For each input of a matrix, its place in the stored row. A token keeps its channels last,
+    /// and a PyTorch convolution has them first.
+    fn stored_inputs(&self, inputs: usize) -> Vec<usize> {
+        let cells = if self.is_convolution() {
+            PATCH * PATCH
         } else {
-            input
+            1
         };
-        at % outputs * inputs + input
+        let channels = inputs / cells;
+        (0..inputs)
+            .map(|input| input % channels * cells + input / channels)
+            .collect()
+    }
+
+    /// Burn keeps a matrix as `[inputs, outputs]`, and PyTorch the other way round.
+    fn pack(&self, values: Vec<f32>) -> TensorData {
+        let [inputs, outputs] = self.shape[..] else {
+            return TensorData::new(values, self.stored_shape());
+        };
+        let (places, mut stored) = (self.stored_inputs(inputs), vec![0.0; values.len()]);
+        let rows = stored.par_chunks_mut(inputs).enumerate();
+        rows.for_each(|(output, row)| {
+            for (input, &place) in places.iter().enumerate() {
+                row[place] = values[input * outputs + output];
+            }
+        });
+        TensorData::new(stored, self.stored_shape())
+    }
+
+    /// Undoes [`pack`](Self::pack) on what a caller has read.
+    fn unpack(&self, data: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
+        let fail = |problem| Error::Parameter {
+            name: self.name.clone(),
+            problem,
+        };
+        let data = data.map_err(fail)?;
+        let (found, needed) = (data.shape().to_vec(), self.stored_shape());
+        if found != needed {
+            return Err(fail(format!(
+                "its shape is {found:?}, but the model needs {needed:?}"
+            )));
+        }
+        let stored: Vec<f32> = data
+            .try_into_vec_as()
+            .map_err(|error| fail(error.to_string()))?;
+        let [inputs, outputs] = self.shape[..] else {
+            return Ok(stored);
+        };
+        let mut values = vec![0.0; stored.len()];
+        let rows = values
+            .par_chunks_mut(outputs)
+            .zip(self.stored_inputs(inputs));
+        rows.for_each(|(row, place)| {
+            for (output, value) in row.iter_mut().enumerate() {
+                *value = stored[output * inputs + place];
+            }
+        });
+        Ok(values)
     }
 }
 
-/// Visits each parameter with a way to read it. Values that `visit` returns replace it.
+type Reader = Box<dyn FnOnce() -> Result<Vec<f32>, Error>>;
+
+/// A parameter that stays on its device until it is read.
+pub struct Weight {
+    slot: Slot,
+    reader: Reader,
+}
+
+impl Weight {
+    /// Its name in diffusers; an adapter's is PEFT's.
+    pub fn name(&self) -> &str {
+        &self.slot.name
+    }
+
+    /// Its shape in diffusers.
+    pub fn shape(&self) -> Vec<usize> {
+        self.slot.stored_shape()
+    }
+
+    /// False for a parameter that LoRA has frozen.
+    pub fn trains(&self) -> bool {
+        self.slot.trains
+    }
+
+    /// Copies it to the host, in f32 and in diffusers' layout.
+    pub fn read(self) -> Result<TensorData, Error> {
+        Ok(self.slot.pack((self.reader)()?))
+    }
+}
+
+/// Visits each parameter. Values that `visit` returns replace it.
 struct Walk<F> {
     path: Vec<String>,
     visit: F,
     failure: Option<Error>,
 }
 
-type Current<'a> = &'a dyn Fn() -> Result<Vec<f32>, Error>;
-
-impl<F: FnMut(&Slot, Current) -> Result<Option<Vec<f32>>, Error>> ModuleMapper for Walk<F> {
+impl<F: FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>> ModuleMapper for Walk<F> {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.path.push(name.to_owned());
     }
@@ -84,14 +164,16 @@ impl<F: FnMut(&Slot, Current) -> Result<Option<Vec<f32>>, Error>> ModuleMapper f
         let slot = Slot {
             name,
             shape: param.lazy_shape().dims::<D>().to_vec(),
+            // Burn shows that a parameter is frozen only under autodiff.
+            trains: !param.is_initialized() || param.valid().train().is_require_grad(),
         };
-        let current = || {
-            param
-                .val()
+        let held = param.clone();
+        let reader = move || {
+            held.val()
                 .try_into_vec_as()
                 .map_err(|error| Error::Device(error.to_string()))
         };
-        match (self.visit)(&slot, &current) {
+        match (self.visit)(&slot, Box::new(reader)) {
             Ok(Some(values)) => {
                 return Param::from_data(TensorData::new(values, slot.shape), &param.lazy_device());
             }
@@ -105,7 +187,7 @@ impl<F: FnMut(&Slot, Current) -> Result<Option<Vec<f32>>, Error>> ModuleMapper f
 impl Dit {
     fn walk(
         self,
-        visit: impl FnMut(&Slot, Current) -> Result<Option<Vec<f32>>, Error>,
+        visit: impl FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>,
     ) -> Result<Self, Error> {
         let mut walk = Walk {
             path: Vec::new(),
@@ -126,47 +208,36 @@ impl Dit {
     pub fn load(
         config: &DitConfig,
         device: &Device,
+        read: impl FnMut(&str) -> Result<TensorData, String>,
+    ) -> Result<Self, Error> {
+        Self::skeleton(config, device)?.reload(read)
+    }
+
+    /// Replaces the parameters that train, which with LoRA are the adapters, by what `read` gives.
+    pub fn reload(
+        self,
         mut read: impl FnMut(&str) -> Result<TensorData, String>,
     ) -> Result<Self, Error> {
-        Self::skeleton(config, device)?.walk(|slot, _| {
-            let fail = |problem| Error::Parameter {
-                name: slot.name.clone(),
-                problem,
-            };
-            let data = read(&slot.name).map_err(fail)?;
-            let (found, needed) = (data.shape().to_vec(), slot.stored_shape());
-            if found != needed {
-                return Err(fail(format!(
-                    "its shape is {found:?}, but the model needs {needed:?}"
-                )));
-            }
-            let stored: Vec<f32> = data
-                .try_into_vec_as()
-                .map_err(|error| fail(error.to_string()))?;
-            let (indices, convolution) = ((0..stored.len()).into_par_iter(), slot.is_convolution());
-            Ok(Some(
-                indices
-                    .map(|at| stored[slot.stored_index(convolution, at)])
-                    .collect(),
-            ))
+        self.walk(|slot, _| {
+            let values = slot.trains.then(|| slot.unpack(read(&slot.name)));
+            values.transpose()
         })
+    }
+
+    /// Every parameter, for a caller that wants only one on the host at a time.
+    pub fn lazy_weights(&self) -> Result<Vec<Weight>, Error> {
+        let mut weights = Vec::new();
+        self.clone().walk(|slot, reader| {
+            let slot = slot.clone();
+            weights.push(Weight { slot, reader });
+            Ok(None)
+        })?;
+        Ok(weights)
     }
 
     /// Every parameter in f32, as [`load`](Self::load) takes it.
     pub fn weights(&self) -> Result<Vec<(String, TensorData)>, Error> {
-        let mut weights = Vec::new();
-        self.clone().walk(|slot, current| {
-            let (values, convolution) = (current()?, slot.is_convolution());
-            let mut stored = vec![0.0; values.len()];
-            for (at, value) in values.into_iter().enumerate() {
-                stored[slot.stored_index(convolution, at)] = value;
-            }
-            weights.push((
-                slot.name.clone(),
-                TensorData::new(stored, slot.stored_shape()),
-            ));
-            Ok(None)
-        })?;
-        Ok(weights)
+        let read = |weight: Weight| Ok((weight.name().to_owned(), weight.read()?));
+        self.lazy_weights()?.into_iter().map(read).collect()
     }
 }
