@@ -20,6 +20,17 @@ pub(crate) struct Batch {
     pub text: Tensor<3>,
 }
 
+/// A [`Batch`] that has not reached the device.
+pub(crate) struct HostBatch {
+    pub size: Size,
+    /// The ids of its clips.
+    pub clips: Vec<String>,
+    noisy: Vec<f32>,
+    velocity: Vec<f32>,
+    times: Vec<f32>,
+    text: Vec<f32>,
+}
+
 /// One item of a batch, before it is read.
 pub(crate) struct Draw<'a> {
     example: &'a Example,
@@ -48,11 +59,12 @@ impl<'a> Draw<'a> {
     }
 }
 
-impl Batch {
+impl HostBatch {
     /// The draws are of one size, and there is at least one.
-    pub fn new(draws: &[Draw], encoders: &Encoders, device: &Device) -> Result<Self, Error> {
+    pub fn new(draws: &[Draw], encoders: &Encoders) -> Result<Self, Error> {
         let (mut noisy, mut velocity, mut text) = (Vec::new(), Vec::new(), Vec::new());
-        let order = &encoders.orders[&draws[0].size()];
+        let size = draws[0].size();
+        let order = &encoders.orders[&size];
         for draw in draws {
             let sample = FlowSample::new(&draw.example.latent()?, order, draw.time, draw.noise)?;
             noisy.extend(sample.noisy);
@@ -60,11 +72,23 @@ impl Batch {
             text.extend(encoders.embed(draw.caption)?);
         }
         Ok(Self {
-            noisy: upload(noisy, order.token_shape(), device),
-            velocity: upload(velocity, order.token_shape(), device),
+            size,
+            clips: draws.iter().map(|draw| draw.example.id.clone()).collect(),
+            noisy,
+            velocity,
             times: draws.iter().map(|draw| draw.time).collect(),
-            text: upload(text, encoders.text_shape(), device),
+            text,
         })
+    }
+
+    pub fn upload(self, encoders: &Encoders, device: &Device) -> Batch {
+        let shape = encoders.orders[&self.size].token_shape();
+        Batch {
+            noisy: upload(self.noisy, shape, device),
+            velocity: upload(self.velocity, shape, device),
+            times: self.times,
+            text: upload(self.text, encoders.text_shape(), device),
+        }
     }
 }
 
@@ -107,11 +131,11 @@ impl Shuffle {
         if self.epoch.replace(epoch) != Some(epoch) {
             let sizes: Vec<_> = examples.iter().map(|example| example.size).collect();
             let key = Key::new(config.seed, "data order").with(epoch);
-            self.order = deal(&sizes, config.train.batch, key);
+            self.order = deal(&sizes, config.train.clips_a_step(), key);
         }
     }
 
-    /// The items of step number `step`, from 1.
+    /// The items of all the batches of step number `step`, from 1.
     pub fn draws<'a>(
         &mut self,
         examples: &'a [Example],
@@ -120,7 +144,7 @@ impl Shuffle {
     ) -> Vec<Draw<'a>> {
         // Any epoch tells how long they all are.
         self.turn_to(self.epoch.unwrap_or(0), examples, config);
-        let (batch, len) = (config.train.batch as u64, self.order.len() as u64);
+        let (batch, len) = (config.train.clips_a_step() as u64, self.order.len() as u64);
         let first = (step - 1) * batch;
         self.turn_to(first / len, examples, config);
         let draw = |item: u64| {

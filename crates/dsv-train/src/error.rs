@@ -20,9 +20,34 @@ pub enum Error {
         /// The cause and the fix.
         problem: String,
     },
-    /// The loss or a gradient was not finite. The step was not applied.
-    #[error("step {0} gave a loss or gradient that is not finite; lower train.learning_rate")]
-    Diverged(u64),
+    /// A checkpoint is not as it was written.
+    #[error("{}: damaged checkpoint ({cause})", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// How that shows.
+        cause: String,
+    },
+    /// The metrics or a checkpoint could not be written. What was saved before is whole.
+    #[error("{cause}; the run is safe at step {step}, so make room or mend that, then --resume")]
+    Unsaved {
+        /// The file and the system's reason.
+        cause: String,
+        /// The step that the run would resume from.
+        step: u64,
+    },
+    /// Several steps in a row had a loss or a gradient that is not finite. None was applied.
+    #[error(
+        "the {count} steps up to {step} gave a loss or gradient that is not finite, and the run is \
+         saved without them; check their clips, or resume an older checkpoint with a lower \
+         train.learning_rate"
+    )]
+    Diverged {
+        /// The last of them.
+        step: u64,
+        /// How many.
+        count: u64,
+    },
     /// Reading clips or writing a video failed.
     #[error(transparent)]
     Data(#[from] dsv_data::Error),

@@ -7,10 +7,10 @@ use std::path::Path;
 use burn::tensor::Tensor;
 use dsv_attention::SparseAttention;
 use dsv_data::Example;
-use dsv_dit::flow_loss;
+use dsv_dit::{Dit, flow_loss};
 use serde::Serialize;
 
-use crate::batch::{Batch, Draw};
+use crate::batch::{Draw, HostBatch};
 use crate::device::read;
 use crate::network::{Network, Watched};
 use crate::{Error, Report, Settings, data};
@@ -44,6 +44,7 @@ pub struct BlockEvaluation {
 /// `examples` must not be empty. `watch` is shown each block's queries and keys.
 pub(crate) fn held_out_loss(
     network: &Network,
+    model: &Dit,
     examples: &[Example],
     watch: impl Fn(&SparseAttention, usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
 ) -> Result<f32, Error> {
@@ -51,7 +52,6 @@ pub(crate) fn held_out_loss(
         config,
         encoders,
         device,
-        model,
         ropes,
         ..
     } = network;
@@ -66,7 +66,7 @@ pub(crate) fn held_out_loss(
         let watched = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
             watch(attention, block, q, k)
         });
-        let batch = Batch::new(&[draw], encoders, device)?;
+        let batch = HostBatch::new(&[draw], encoders)?.upload(encoders, device);
         let predicted = model.forward(
             batch.noisy,
             &batch.times,
@@ -100,7 +100,7 @@ pub fn evaluate(run: &Path, settings: &Settings, report: &mut Report) -> Result<
         sum.density += measured.density;
         Ok(())
     };
-    let held_out_loss = held_out_loss(&network, &examples, measure)?;
+    let held_out_loss = held_out_loss(&network, &network.model, &examples, measure)?;
 
     let samples = config.train.eval_samples as f32;
     let average = |sum: &BlockEvaluation| BlockEvaluation {

@@ -2,6 +2,8 @@
 //! sparse, and evaluates and samples the result. Each function here is one command of `dsv`.
 //!
 //! ```
+//! use std::sync::atomic::AtomicBool;
+//!
 //! use dsv_train::{Settings, train};
 //!
 //! let folder = tempfile::tempdir()?;
@@ -11,12 +13,13 @@
 //! settings.set("data.cache", folder.path().join("cache"))?;
 //! settings.set("data.size", "2x16x16")?;
 //! settings.set("train.steps", 2)?;
-//! let run = train(&settings, false, &mut |_| {})?;
-//! assert!(run.join("sample.gif").is_file());
+//! let outcome = train(&settings, false, &AtomicBool::new(false), &mut |_| {})?;
+//! assert!(outcome.run.join("sample.gif").is_file());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod backward;
+mod base;
 mod batch;
 mod checkpoint;
 mod config;
@@ -25,6 +28,8 @@ mod device;
 mod doctor;
 mod error;
 mod eval;
+mod export;
+mod loader;
 mod memory;
 mod metrics;
 mod network;
@@ -32,6 +37,10 @@ mod optimizer;
 mod parameters;
 mod run;
 mod sample;
+mod schedule;
+mod start;
+mod step;
+mod tensor_file;
 mod trainer;
 
 pub use config::Settings;
@@ -40,9 +49,10 @@ pub use device::DeviceChoice;
 pub use doctor::{Checks, doctor};
 pub use error::Error;
 pub use eval::{BlockEvaluation, Evaluation, evaluate};
+pub use export::export;
 pub use metrics::Metrics;
 pub use sample::sample;
-pub use trainer::train;
+pub use start::{Outcome, train};
 
 /// News from a job that is under way.
 #[derive(Debug)]
@@ -52,6 +62,13 @@ pub enum Event {
     Note(String),
     /// Progress in reading clips, or a skipped one.
     Data(dsv_data::Event),
+    /// Everything is loaded and the steps begin. From here on the stop flag is watched.
+    Training {
+        /// The run's folder.
+        run: std::path::PathBuf,
+        /// Steps already done.
+        step: u64,
+    },
     /// A training step has ended.
     Step {
         /// What the step adds to `metrics.jsonl`.

@@ -1,56 +1,222 @@
-//! A rough account of what a training step holds in memory.
+//! What a training step holds in memory, and so how many blocks can keep their graph.
 
-use dsv_dit::Dit;
+use std::fs::read_to_string;
 
-use crate::Error;
-use crate::config::Config;
+use burn::tensor::DType;
+use dsv_dit::{Dit, PATCH};
+
+use crate::config::{Config, Target};
+use crate::device::Found;
+use crate::{DeviceChoice, Error, Event, Report};
 
 const GIB: f64 = (1_u64 << 30) as f64;
-/// Blocks are recomputed, unless the config says otherwise, once keeping them would take this much.
-const RECOMPUTE_ABOVE: f64 = 4.0 * GIB;
+/// The share of free memory that is planned with. The rest is for the allocator and the runtime.
+const USABLE: f64 = 0.9;
+/// What the kept graphs may take on a device that does not tell its memory.
+const BLIND_GRAPHS: f64 = 4.0 * GIB;
 
-/// Bytes that one block keeps for its backward pass, at least.
-fn block_bytes(config: &Config, tokens: usize) -> f64 {
-    let dit = config.dit();
-    4.0 * (config.train.batch * tokens) as f64 * (24 * dit.width() + 4 * dit.ffn_dim) as f64
+/// The activations of one way to compute a block.
+struct Figures {
+    /// Bytes in a value. A recomputed block keeps `width` values for each token.
+    bytes: f64,
+    /// A block's graph keeps `widths x width + ffn_dims x ffn_dim` values for each token.
+    widths: f64,
+    ffn_dims: f64,
+    /// The block in its backward pass takes this many times its graph.
+    backward: f64,
 }
 
-pub(crate) fn should_recompute(config: &Config, tokens: usize) -> bool {
-    let kept = block_bytes(config, tokens) * config.model.layers as f64;
-    config.train.recompute.unwrap_or(kept > RECOMPUTE_ABOVE)
+/// The fused bf16 kernels, on CUDA with tensor cores.
+const FUSED: Figures = Figures {
+    bytes: 2.0,
+    widths: 20.0,
+    ffn_dims: 2.0,
+    backward: 1.5,
+};
+
+/// Burn's own operations in f32, on every other device.
+const STOCK: Figures = Figures {
+    bytes: 4.0,
+    widths: 36.0,
+    ffn_dims: 6.0,
+    backward: 1.5,
+};
+
+/// For each token, in f32 values: what the embedding and the head hold in units of the width, and
+/// the batches and the loss in units of a token's own size.
+const OUTER_WIDTHS: f64 = 4.0;
+const OUTER_TOKEN_DIMS: f64 = 10.0;
+/// What a block's graph keeps for each token of the caption, in units of the width.
+const TEXT_WIDTHS: f64 = 5.0;
+
+/// All in bytes.
+struct Estimate {
+    layers: usize,
+    /// Weights, gradients, both moments and the average.
+    state: f64,
+    /// What does not depend on the blocks kept.
+    outer: f64,
+    /// What a recomputed block keeps.
+    input: f64,
+    /// What any other block keeps.
+    graph: f64,
+    /// What the block in its backward pass takes beyond its graph.
+    backward: f64,
 }
 
-/// Refuses to train on the CPU what cannot fit, where the system tells how much memory it has.
-pub(crate) fn check_host(config: &Config, tokens: usize) -> Result<(), Error> {
-    let Some(total) = host_bytes() else {
-        return Ok(());
-    };
-    let blocks = if should_recompute(config, tokens) {
-        1
-    } else {
-        config.model.layers
-    };
-    // Each parameter has a value, a gradient and two moments.
-    let needed = 16.0 * Dit::parameter_count(&config.dit())? as f64
-        + block_bytes(config, tokens) * blocks as f64;
-    if needed <= total {
-        return Ok(());
+impl Estimate {
+    fn new(config: &Config, tokens: usize, figures: &Figures) -> Result<Self, Error> {
+        let (dit, batch) = (config.dit(), config.train.batch as f64);
+        let (width, ffn_dim) = (dit.width() as f64, dit.ffn_dim as f64);
+        let (tokens, text) = (batch * tokens as f64, batch * config.text.tokens as f64);
+
+        // In one block: the values in the adapters, and in the matrices that they are added to.
+        let (mut adapters, mut adapted) = (0.0, 0.0);
+        for target in config.lora.targets.iter().filter(|_| config.lora.is_on()) {
+            let (matrices, side) = match target {
+                Target::Ffn => (2.0, ffn_dim),
+                Target::Attn1 | Target::Attn2 => (4.0, width),
+            };
+            adapters += matrices * config.lora.rank as f64 * (width + side);
+            adapted += matrices * width * side;
+        }
+        let weights = Dit::parameter_count(&dit)? as f64;
+        let (frozen, trained) = if config.lora.is_on() {
+            (weights, adapters * dit.layers as f64)
+        } else {
+            (0.0, weights)
+        };
+        let copies = if config.train.ema > 0.0 { 5.0 } else { 4.0 };
+
+        let values = tokens * (figures.widths * width + figures.ffn_dims * ffn_dim)
+            + text * TEXT_WIDTHS * width;
+        let graph = figures.bytes * (values + adapted);
+        let token_dim = (dit.channels * PATCH * PATCH) as f64;
+        Ok(Self {
+            layers: dit.layers,
+            state: 4.0 * (frozen + copies * trained),
+            outer: 4.0 * tokens * (OUTER_WIDTHS * width + OUTER_TOKEN_DIMS * token_dim),
+            input: figures.bytes * tokens * width,
+            graph,
+            backward: (figures.backward - 1.0) * graph + 4.0 * adapted,
+        })
     }
-    Err(Error::Device(format!(
-        "this model at {tokens} tokens needs over {:.0} GiB of memory and the machine has {:.0}; \
-         choose a smaller --model, --size or train.batch",
-        needed / GIB,
-        total / GIB
-    )))
+
+    /// A recomputed block has a graph too while its turn lasts, so the first kept one is free.
+    fn peak(&self, kept: usize) -> f64 {
+        let blocks = (self.layers - kept) as f64 * self.input + kept.max(1) as f64 * self.graph;
+        self.state + self.outer + blocks + self.backward
+    }
+
+    fn most_kept(&self, budget: f64) -> usize {
+        let fitting = (1..=self.layers).rfind(|&kept| self.peak(kept) <= budget);
+        fitting.unwrap_or(1)
+    }
+
+    /// The change that would help most.
+    fn advice(&self, config: &Config, budget: f64) -> String {
+        if self.peak(1) <= budget {
+            return format!("lower train.keep_blocks to {}", self.most_kept(budget));
+        }
+        let (train, mut changes) = (&config.train, Vec::new());
+        if self.state < budget {
+            if train.batch > 1 {
+                changes.push("lower train.batch and raise train.accumulate");
+            }
+            changes.push("choose a smaller --size");
+        }
+        if !config.lora.is_on() && self.state > budget / 2.0 {
+            if train.ema > 0.0 && self.peak(1) - self.state / 5.0 <= budget {
+                changes.push("set train.ema = 0");
+            }
+            changes.push("train adapters with --lora");
+        }
+        changes.push("choose a smaller --model");
+        changes.join(", or ")
+    }
 }
 
-fn host_bytes() -> Option<f64> {
-    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib: f64 = info
-        .strip_prefix("MemTotal:")?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()?;
-    Some(kib * 1024.0)
+/// How many blocks keep their graph. Call it before the model is on the device.
+pub(crate) fn kept_blocks(
+    config: &Config,
+    tokens: usize,
+    found: &Found,
+    report: &mut Report,
+) -> Result<usize, Error> {
+    let fused = dsv_attention::kernel_path(&found.device).dtype() == DType::BF16;
+    let fused = fused && config.attention.tensor_cores;
+    let estimate = Estimate::new(config, tokens, if fused { &FUSED } else { &STOCK })?;
+    let free = match found.kind {
+        DeviceChoice::Cpu => free_host_bytes(),
+        _ => dsv_kernels::spare_memory(&found.device),
+    };
+    let (budget, source) = match config.train.memory_gib {
+        Some(gib) => (Some(gib * GIB), "train.memory_gib allows"),
+        None => (
+            free.map(|free| USABLE * free as f64),
+            "the device can spare",
+        ),
+    };
+    let kept = match config.train.keep_blocks {
+        Some(kept) => kept.min(estimate.layers),
+        None => estimate.most_kept(budget.unwrap_or(estimate.peak(1) + BLIND_GRAPHS)),
+    };
+    let needed = estimate.peak(kept);
+    let mut text = format!("about {:.2} GiB of memory", needed / GIB);
+    if let Some(budget) = budget {
+        text += &format!(", and {source} {:.2}", budget / GIB);
+        if needed > budget {
+            return Err(Error::Device(format!(
+                "at {tokens} tokens this run needs {text}; {}",
+                estimate.advice(config, budget)
+            )));
+        }
+    }
+    report(Event::Note(format!(
+        "a step needs {text}; {kept} of {} blocks keep their graph",
+        estimate.layers
+    )));
+    Ok(kept)
+}
+
+/// What Linux can still hand out, within a container's limit.
+fn free_host_bytes() -> Option<u64> {
+    let info = read_to_string("/proc/meminfo").ok()?;
+    let line = info.split_once("MemAvailable:")?.1;
+    let kib: u64 = line.split_whitespace().next()?.parse().ok()?;
+    let limit = read_to_string("/sys/fs/cgroup/memory.max").ok();
+    let limit = limit.and_then(|text| text.trim().parse().ok());
+    Some((kib * 1024).min(limit.unwrap_or(u64::MAX)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    fn on_tensor_cores(preset: &str, tokens: usize) -> (Config, Estimate) {
+        let mut settings = Settings::default();
+        settings.set("model.preset", preset).unwrap();
+        let config = settings.resolve().unwrap();
+        let estimate = Estimate::new(&config, tokens, &FUSED).unwrap();
+        (config, estimate)
+    }
+
+    #[test]
+    fn as_many_blocks_are_kept_as_fit() {
+        let (_, estimate) = on_tensor_cores("wan-1.3b", 32_768);
+        let kept = estimate.most_kept(70.0 * GIB);
+        assert!((2..30).contains(&kept));
+        assert!(estimate.peak(kept) <= 70.0 * GIB && estimate.peak(kept + 1) > 70.0 * GIB);
+        assert_eq!(estimate.most_kept(200.0 * GIB), 30);
+    }
+
+    #[test]
+    fn a_shorter_sequence_is_advised_only_when_the_weights_fit() {
+        for (preset, tokens, helps) in [("wan-1.3b", 1 << 20, true), ("30b", 1024, false)] {
+            let (config, estimate) = on_tensor_cores(preset, tokens);
+            let advice = estimate.advice(&config, 70.0 * GIB);
+            assert_eq!(advice.contains("--size"), helps, "{advice}");
+        }
+    }
 }

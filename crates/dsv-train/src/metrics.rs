@@ -28,6 +28,11 @@ pub struct Metrics {
     pub learning_rate: f32,
     /// The norm of all gradients, before clipping.
     pub gradient_norm: f32,
+    /// Whether the step changed nothing, because its loss or gradient was not finite.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skipped: bool,
+    /// How many steps of the run have been skipped.
+    pub skipped_steps: u64,
     /// The predictors' own loss.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predictor_loss: Option<f32>,
@@ -56,9 +61,12 @@ impl MetricsLog {
                 .append(true)
                 .create(true)
                 .open(&path)?;
-            let (mut lines, mut end) = (BufReader::new(&file), 0);
-            for _ in 0..steps {
-                end += lines.skip_until(b'\n')? as u64;
+            let mut end = 0;
+            let len = file.metadata()?.len();
+            for line in BufReader::new(&file).split(b'\n').take(steps as usize) {
+                // A line without its end was cut short.
+                let next = end + line?.len() as u64 + 1;
+                end = if next <= len { next } else { end };
             }
             file.set_len(end)?;
             io::Result::Ok(file)

@@ -1,6 +1,7 @@
 //! A model together with all that it needs to run on one device.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
 use dsv_attention::SparseAttention;
@@ -8,15 +9,15 @@ use dsv_data::Size;
 use dsv_dit::{Dit, Rope, SelfAttention};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{Config, Weights};
 use crate::data::Encoders;
 use crate::device::Found;
 use crate::run::Run;
-use crate::{Error, Event, Report, Settings};
+use crate::{Error, Event, Report, Settings, base};
 
 pub(crate) struct Network {
     pub config: Config,
-    pub encoders: Encoders,
+    pub encoders: Arc<Encoders>,
     pub device: Device,
     pub model: Dit,
     pub attention: SparseAttention,
@@ -25,12 +26,12 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Starts from `checkpoint`, or from random weights.
+    /// Starts from `checkpoint`, or else as a new run does.
     pub fn new(
         config: Config,
         encoders: Encoders,
         found: &Found,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<(&Checkpoint, Weights)>,
         report: &mut Report,
     ) -> Result<Self, Error> {
         let (dit, device) = (config.dit(), found.device.clone());
@@ -52,11 +53,11 @@ impl Network {
                 .attention
                 .init(dit.layers, dit.heads, dit.head_dim, config.seed, &device)?;
         let model = match checkpoint {
-            Some(checkpoint) => {
+            Some((checkpoint, weights)) => {
                 attention.restore(checkpoint.attention()?)?;
-                checkpoint.model(&dit, &device)?
+                checkpoint.model(&config, weights, &device)?
             }
-            None => Dit::random(&dit, config.seed, &device)?,
+            None => base::first_model(&config, &device, report)?,
         };
         let ropes = encoders.orders.iter();
         let ropes = ropes
@@ -64,7 +65,7 @@ impl Network {
             .collect();
         Ok(Self {
             config,
-            encoders,
+            encoders: Arc::new(encoders),
             device,
             model,
             attention,
@@ -87,15 +88,11 @@ impl Network {
     ) -> Result<(Self, u64), Error> {
         let run = Run::open(run)?;
         let config = settings.resolve_over(&run.settings()?)?;
-        let Some(checkpoint) = run.newest_checkpoint()? else {
-            return Err(Error::file(
-                run.path(),
-                "no checkpoint yet; train on with --resume",
-            ));
-        };
+        let checkpoint = run.trained_checkpoint(report)?;
+        let saved = Some((&checkpoint, config.weights));
         let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
         Ok((
-            Self::new(config, encoders, &found, Some(&checkpoint), report)?,
+            Self::new(config, encoders, &found, saved, report)?,
             checkpoint.progress.step,
         ))
     }

@@ -1,4 +1,5 @@
-//! A module's parameters, or their gradients, as a list of flat tensors in one fixed order.
+//! The parameters that train, or their gradients, as a list of flat tensors in one fixed order.
+//! Those that LoRA has frozen are left out.
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Gradients, Tensor};
@@ -6,6 +7,11 @@ use burn::tensor::{Gradients, Tensor};
 fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     let len = tensor.shape().num_elements();
     tensor.reshape([len])
+}
+
+/// Burn shows that a parameter is frozen only under autodiff.
+fn trains<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    param.is_require_grad() || param.valid().train().is_require_grad()
 }
 
 struct Collect<'a> {
@@ -16,11 +22,13 @@ struct Collect<'a> {
 
 impl ModuleVisitor for Collect<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let value = param.val();
-        self.tensors.push(flat(match &mut self.gradients {
-            Some(gradients) => take_gradient(&value, gradients),
-            None => value,
-        }));
+        if trains(param) {
+            let value = param.val();
+            self.tensors.push(flat(match &mut self.gradients {
+                Some(gradients) => take_gradient(&value, gradients),
+                None => value,
+            }));
+        }
     }
 }
 
@@ -54,6 +62,9 @@ struct Update<F>(usize, F);
 
 impl<F: FnMut(usize, usize, Tensor<1>) -> Tensor<1>> ModuleMapper for Update<F> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if !trains(&param) {
+            return param;
+        }
         let Self(next, function) = self;
         *next += 1;
         param.map(|value| {
@@ -69,4 +80,9 @@ pub(crate) fn update<M: Module>(
     function: impl FnMut(usize, usize, Tensor<1>) -> Tensor<1>,
 ) -> M {
     module.map(&mut Update(0, function))
+}
+
+/// A module like this one that holds `values`. Nothing is copied.
+pub(crate) fn with_values<M: Module>(module: &M, values: &[Tensor<1>]) -> M {
+    update(module.clone(), |at, _, _| values[at].clone())
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::{Error, Settings};
+use crate::{Error, Event, Report, Settings};
 
 const SETTINGS: &str = "run.toml";
 const METRICS: &str = "metrics.jsonl";
@@ -78,6 +78,7 @@ impl Run {
             ));
         }
         self.lock = Some(file);
+        dsv_data::remove_partial_files(&self.path);
         dsv_data::remove_partial_files(&self.path.join(CHECKPOINTS));
         Ok(())
     }
@@ -112,8 +113,8 @@ impl Run {
         )?)
     }
 
-    /// Oldest first.
-    fn checkpoints(&self) -> Result<Vec<PathBuf>, Error> {
+    /// Each with its step, oldest first.
+    fn checkpoints(&self) -> Result<Vec<(u64, PathBuf)>, Error> {
         let folder = self.path.join(CHECKPOINTS);
         let entries = match fs::read_dir(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -130,20 +131,55 @@ impl Run {
             .filter_map(|entry| Some((step(entry.file_name().to_str()?)?, entry.path())));
         let mut found: Vec<_> = numbered.collect();
         found.sort();
-        Ok(found.into_iter().map(|(_, path)| path).collect())
+        Ok(found)
     }
 
-    pub fn newest_checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
-        self.checkpoints()?
-            .last()
-            .map(|path| Checkpoint::open(path))
-            .transpose()
+    /// The newest checkpoint that is whole. Each damaged one on the way is named.
+    pub fn newest_checkpoint(&self, report: &mut Report) -> Result<Option<Checkpoint>, Error> {
+        for (older, (_, path)) in self.checkpoints()?.iter().enumerate().rev() {
+            match Checkpoint::open(path) {
+                Err(error @ Error::Damaged { .. }) if older > 0 => {
+                    report(Event::Note(format!("{error}; using the one before it")));
+                }
+                Err(Error::Damaged { path, cause }) => {
+                    let problem = format!(
+                        "damaged checkpoint ({cause}), and there is none before it; restore it, \
+                         or empty its folder to train from the start"
+                    );
+                    return Err(Error::File { path, problem });
+                }
+                opened => return opened.map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`newest_checkpoint`](Self::newest_checkpoint), for a job that cannot do without one.
+    pub fn trained_checkpoint(&self, report: &mut Report) -> Result<Checkpoint, Error> {
+        self.newest_checkpoint(report)?
+            .ok_or_else(|| Error::file(&self.path, "no checkpoint yet; train on with --resume"))
+    }
+
+    /// Renames the damaged checkpoints that were passed over for that of `step`, so that they are
+    /// neither overwritten nor counted among those kept.
+    pub fn set_aside_after(&self, step: u64, report: &mut Report) -> Result<(), Error> {
+        for (_, path) in self.checkpoints()?.iter().filter(|(at, _)| *at > step) {
+            let mut aside = path.with_added_extension("damaged");
+            while aside.exists() {
+                aside.add_extension("damaged");
+            }
+            fs::rename(path, &aside).map_err(Error::io(path))?;
+            report(Event::Note(format!("kept as {}", aside.display())));
+        }
+        Ok(())
     }
 
     pub fn remove_old_checkpoints(&self) -> Result<(), Error> {
+        // The new name reaches the disk before an old one goes, where a folder can be flushed.
+        let _ = File::open(self.path.join(CHECKPOINTS)).and_then(|folder| folder.sync_all());
         let checkpoints = self.checkpoints()?;
         let mut old = checkpoints.iter().rev().skip(KEPT_CHECKPOINTS);
-        old.try_for_each(|path| fs::remove_file(path).map_err(Error::io(path)))
+        old.try_for_each(|(_, path)| fs::remove_file(path).map_err(Error::io(path)))
     }
 }
 

@@ -3,18 +3,15 @@
 use std::path::Path;
 
 use dsv_attention::{Mode, Stage};
-use dsv_data::{Encoder, Format, Video, VideoFile};
+use dsv_data::{Dataset, Encoder, Format, Video, VideoFile};
 use dsv_dit::Sampler;
 
 use crate::batch::upload;
 use crate::network::Network;
+use crate::run::Run;
 use crate::{Error, Event, Report, Settings};
 
-pub(crate) fn generate(
-    network: &Network,
-    prompt: &str,
-    report: &mut Report,
-) -> Result<Video, Error> {
+fn generate(network: &Network, prompt: &str, report: &mut Report) -> Result<Video, Error> {
     let Network {
         config,
         encoders,
@@ -42,6 +39,24 @@ pub(crate) fn generate(
         Format::new(size, config.data.fps)?,
         encoders.video.decode(&latent, size.dims())?,
     )?)
+}
+
+/// Writes the sample that ends a run.
+pub(crate) fn write_for_run(
+    network: &Network,
+    dataset: &Dataset,
+    run: &Run,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let example = dataset.held_out.first().unwrap_or(&dataset.train[0]);
+    let prompt = network.config.sample.prompt.as_ref();
+    let (prompt, path) = (prompt.unwrap_or(&example.caption), run.sample_path());
+    VideoFile::new(&path)?.write(&generate(network, prompt, report)?)?;
+    report(Event::Note(format!(
+        "wrote {} for {prompt:?}",
+        path.display()
+    )));
+    Ok(())
 }
 
 /// Writes a GIF or MP4 from a run's newest checkpoint, with `settings` on top of the run's own.

@@ -1,258 +1,144 @@
-//! The training loop.
+//! The training loop: when to evaluate, to save and to stop.
 
-use std::path::PathBuf;
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 
-use burn::tensor::Tensor;
-use dsv_data::{Dataset, VideoFile};
-use dsv_dit::{Dit, SelfAttention};
-use dsv_random::Key;
+use dsv_attention::{AttentionConfig, Mode, Stage};
+use dsv_data::Dataset;
 
-use crate::backward::Pass;
-use crate::batch::{Batch, Shuffle};
-use crate::checkpoint::{self, Checkpoint, Progress};
-use crate::config::Config;
-use crate::data::{self, Encoders};
-use crate::device::read;
+use crate::loader::Loader;
 use crate::metrics::MetricsLog;
-use crate::network::{Network, Watched};
-use crate::optimizer::{self, AdamW};
 use crate::run::Run;
-use crate::{DeviceChoice, Error, Event, Metrics, Report, Settings, eval, memory, sample};
+use crate::step::Learner;
+use crate::{Error, Event, Report, checkpoint, eval};
 
-/// Trains a new run, or with `resume` the one in `out`, writes a sample, and returns the run's
-/// folder. Nothing is written there until the settings, the device and the data have been accepted.
-pub fn train(settings: &Settings, resume: bool, report: &mut Report) -> Result<PathBuf, Error> {
-    let (mut config, resumed) = if resume {
-        reopen(settings)?
-    } else {
-        (settings.resolve()?, None)
-    };
-    if let (Some(out), false) = (&config.out, resume) {
-        Run::check_vacant(out)?;
-    }
-    let checkpoint = resumed
-        .as_ref()
-        .map(Run::newest_checkpoint)
-        .transpose()?
-        .flatten();
-    let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
-    if found.kind == DeviceChoice::Cpu {
-        memory::check_host(&config, encoders.tokens(config.data.size))?;
-    }
-    let dataset = data::dataset(&config, &encoders, report)?;
-    config
-        .sample
-        .aspect
-        .get_or_insert(data::commonest_aspect(&dataset));
-    let mut progress = Progress {
-        step: 0,
-        clips: fingerprint(&dataset),
-    };
-    if let (Some(run), Some(checkpoint)) = (&resumed, &checkpoint) {
-        check_resumable(run, checkpoint, &config, progress.clips, report)?;
-        progress.step = checkpoint.progress.step;
-    }
-    report(Event::Note(format!(
-        "{} clips to train on, {} held out",
-        dataset.train.len(),
-        dataset.held_out.len()
-    )));
+/// Skipped steps in a row that stop a run.
+const MAX_SKIPS: u64 = 5;
 
-    let network = Network::new(config, encoders, &found, checkpoint.as_ref(), report)?;
-    let optimizer = match checkpoint {
-        Some(checkpoint) => checkpoint.optimizer(&network.config.dit(), &network.device)?,
-        None => AdamW::new(&network.model),
-    };
-    let run = resumed.map_or_else(|| Run::create(network.config.out.as_deref()), Ok)?;
-    run.save_settings(&network.config)?;
-    report(Event::Note(format!(
-        "run {}, from step {}",
-        run.path().display(),
-        progress.step
-    )));
-
-    let mut trainer = Trainer {
-        network,
-        optimizer,
-        dataset,
-        shuffle: Shuffle::default(),
-        progress,
-    };
-    trainer.train(&run, report)?;
-    trainer.write_sample(&run, report)?;
-    Ok(run.path().to_owned())
-}
-
-fn reopen(settings: &Settings) -> Result<(Config, Option<Run>), Error> {
-    let Some(out) = settings.get::<PathBuf>("out")? else {
-        return Err(Error::Config(
-            "--resume needs --out, the folder of the run to go on with".into(),
-        ));
-    };
-    let mut run = Run::open(&out)?;
-    run.lock()?;
-    Ok((settings.resolve_over(&run.settings()?)?, Some(run)))
-}
-
-fn fingerprint(dataset: &Dataset) -> u64 {
-    let hash = |so_far, text: &String| Key::new(so_far, text).bits(0);
-    dataset
-        .train
-        .iter()
-        .flat_map(|example| [&example.id, &example.caption])
-        .fold(0, hash)
-}
-
-/// Clips may move, and a data set may grow or shrink, but another data set needs another run.
-fn check_resumable(
+/// Trains to the last step, or until `stop` is set. The step that it returns at is saved.
+pub(crate) fn train(
+    mut learner: Learner,
     run: &Run,
-    checkpoint: &Checkpoint,
-    config: &Config,
-    clips: u64,
+    dataset: &Dataset,
+    stop: &AtomicBool,
     report: &mut Report,
-) -> Result<(), Error> {
-    let (done, steps) = (checkpoint.progress.step, config.train.steps);
-    if done > steps {
-        return Err(Error::Config(format!(
-            "the run is at step {done}, and --steps {steps} is its total; raise it"
-        )));
-    }
-    if checkpoint.progress.clips != clips {
-        let place = |path: Option<PathBuf>| path.and_then(|path| path.canonicalize().ok());
-        if place(run.settings()?.get("data.path")?) != place(config.data.path.clone()) {
-            let problem = "data.path holds other clips than the run was made with; start a new run";
-            return Err(Error::Config(problem.into()));
-        }
-        report(Event::Note(
-            "the clips have changed since the checkpoint, and with them their order".into(),
-        ));
-    }
-    Ok(())
-}
-
-struct Trainer {
-    network: Network,
-    optimizer: AdamW<Dit>,
-    dataset: Dataset,
-    shuffle: Shuffle,
-    progress: Progress,
-}
-
-impl Trainer {
-    fn train(&mut self, run: &Run, report: &mut Report) -> Result<(), Error> {
-        let mut log = MetricsLog::open(run.metrics_path(), self.progress.step)?;
-        let plan = self.network.config.train.clone();
-        while self.progress.step < plan.steps {
-            let mut metrics = self.step()?;
-            let (step, network) = (metrics.step, &self.network);
-            let due = |every: u64| step == plan.steps || step.is_multiple_of(every);
-            if (step == 1 || due(plan.eval_every)) && !self.dataset.held_out.is_empty() {
-                metrics.held_out_loss = Some(eval::held_out_loss(
-                    network,
-                    &self.dataset.held_out,
-                    |_, _, _, _| Ok(()),
-                )?);
+) -> Result<Learner, Error> {
+    let (config, done) = (learner.network.config.clone(), learner.progress.step);
+    let (plan, encoders) = (&config.train, Arc::clone(&learner.network.encoders));
+    let mut keeper = Keeper {
+        log: MetricsLog::open(run.metrics_path(), done)?,
+        run,
+        saved: done,
+    };
+    let mut awaits_calibration = is_timed(&config.attention)
+        && (done == 0 || learner.network.attention.stage() == Stage::Dense);
+    thread::scope(|scope| {
+        let steps = done + 1..=plan.steps;
+        let loader = Loader::spawn(
+            scope,
+            &dataset.train,
+            &encoders,
+            config.clone(),
+            steps.clone(),
+        );
+        for step in steps {
+            let mut measured = match learner.measure(&loader) {
+                Err(error @ Error::Data(_)) => return keeper.save(&learner).and(Err(error)),
+                measured => measured?,
+            };
+            let clips = std::mem::take(&mut measured.clips);
+            let mut metrics;
+            (learner, metrics) = learner.apply(measured)?;
+            if metrics.skipped {
+                report(Event::Note(format!(
+                    "step {step} is skipped ({} so far): its loss or gradient is not finite on {}",
+                    metrics.skipped_steps,
+                    clips.join(", ")
+                )));
             }
-            log.append(&metrics)?;
-            if due(plan.save_every) {
-                log.sync()?;
-                let path = run.checkpoint_path(step);
-                checkpoint::save(
-                    &path,
-                    self.progress,
-                    &network.model,
-                    &self.optimizer,
-                    &network.attention,
-                )?;
-                run.remove_old_checkpoints()?;
+
+            let due = |every: u64| step == plan.steps || step.is_multiple_of(every);
+            let mut evaluated = Ok(());
+            if (step == 1 || due(plan.eval_every)) && !dataset.held_out.is_empty() {
+                let (network, model) = (&learner.network, learner.shown_model());
+                evaluated =
+                    eval::held_out_loss(network, &model, &dataset.held_out, |_, _, _, _| Ok(()))
+                        .map(|loss| metrics.held_out_loss = Some(loss));
+            }
+            keeper.append(&metrics)?;
+
+            // A timing cannot be made again, so it is saved before any step rests on it.
+            let calibrated = awaits_calibration
+                && metrics.predictor_loss.is_some()
+                && learner.network.attention.stage() == Stage::Sparse;
+            awaits_calibration &= !calibrated;
+            let diverged =
+                metrics.skipped && learner.progress.skipped_in_a_row.is_multiple_of(MAX_SKIPS);
+            let stopped = stop.load(Ordering::Relaxed);
+            if due(plan.save_every) || calibrated || diverged || stopped || evaluated.is_err() {
+                keeper.save(&learner)?;
             }
             report(Event::Step {
                 metrics,
                 total: plan.steps,
             });
+            evaluated?;
+            if diverged {
+                let count = learner.progress.skipped_in_a_row;
+                return Err(Error::Diverged { step, count });
+            }
+            if stopped {
+                break;
+            }
+        }
+        Ok(learner)
+    })
+}
+
+/// Whether the dispatcher will time the device, rather than follow a setting.
+fn is_timed(config: &AttentionConfig) -> bool {
+    config.mode == Mode::Dsv && config.density.is_none() && config.sparse_below.is_none()
+}
+
+/// Writes the metrics and the checkpoints, and knows what a failure leaves.
+struct Keeper<'a> {
+    run: &'a Run,
+    log: MetricsLog,
+    /// The step of the newest checkpoint.
+    saved: u64,
+}
+
+impl Keeper<'_> {
+    fn append(&mut self, metrics: &crate::Metrics) -> Result<(), Error> {
+        self.log
+            .append(metrics)
+            .map_err(|error| self.unsaved(error))
+    }
+
+    fn save(&mut self, learner: &Learner) -> Result<(), Error> {
+        let (progress, network) = (learner.progress, &learner.network);
+        if progress.step == self.saved {
+            return Ok(());
+        }
+        let path = self.run.checkpoint_path(progress.step);
+        let (model, optimizer) = (&network.model, &learner.optimizer);
+        self.log
+            .sync()
+            .and_then(|()| checkpoint::save(&path, progress, model, optimizer, &network.attention))
+            .map_err(|error| self.unsaved(error))?;
+        self.saved = progress.step;
+        // While steps fail, the older checkpoints may be the only way back.
+        if progress.skipped_in_a_row == 0 {
+            self.run.remove_old_checkpoints()?;
         }
         Ok(())
     }
 
-    fn step(&mut self) -> Result<Metrics, Error> {
-        let (started, step) = (Instant::now(), self.progress.step + 1);
-        let Network {
-            config,
-            encoders,
-            device,
-            model,
-            attention,
-            ropes,
-        } = &mut self.network;
-        let draws = self.shuffle.draws(&self.dataset.train, step, config);
-        let (size, batch) = (draws[0].size(), Batch::new(&draws, encoders, device)?);
-        attention.set_positions(encoders.orders[&size].positions());
-
-        // The predictors learn on the way forward only, not again when a block is recomputed.
-        let observed = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
-            attention.observe(block, q, k)
-        });
-        let recompute = memory::should_recompute(config, encoders.tokens(size));
-        let recompute = recompute.then_some(&*attention as &dyn SelfAttention);
-        let (loss, gradients) = Pass {
-            model,
-            rope: &ropes[&size],
-            attention: &observed,
-            recompute,
+    fn unsaved(&self, cause: Error) -> Error {
+        Error::Unsaved {
+            cause: cause.to_string(),
+            step: self.saved,
         }
-        .run(&batch)?;
-
-        let values = read(Tensor::cat(
-            vec![loss, optimizer::squared_norm(&gradients)],
-            0,
-        ))?;
-        let (loss, gradient_norm) = (values[0], values[1].sqrt());
-        if !(loss + gradient_norm).is_finite() {
-            return Err(Error::Diverged(step));
-        }
-        self.optimizer
-            .step(model, &gradients, gradient_norm, &config.train, step);
-        let ended = attention.end_step()?;
-        self.progress.step = step;
-        Ok(Metrics {
-            step,
-            stage: ended.stage.number(),
-            loss,
-            density: ended.density,
-            sparse_blocks: ended.sparse_blocks,
-            seconds: started.elapsed().as_secs_f32(),
-            learning_rate: optimizer::learning_rate(&config.train, step),
-            gradient_norm,
-            predictor_loss: ended.predictor_loss,
-            recall: ended.recall,
-            skill: ended.skill,
-            held_out_loss: None,
-        })
-    }
-
-    fn write_sample(&self, run: &Run, report: &mut Report) -> Result<(), Error> {
-        let example = self
-            .dataset
-            .held_out
-            .first()
-            .unwrap_or(&self.dataset.train[0]);
-        let prompt = self
-            .network
-            .config
-            .sample
-            .prompt
-            .as_ref()
-            .unwrap_or(&example.caption);
-        VideoFile::new(&run.sample_path())?.write(&sample::generate(
-            &self.network,
-            prompt,
-            report,
-        )?)?;
-        report(Event::Note(format!(
-            "wrote {} for {prompt:?}",
-            run.sample_path().display()
-        )));
-        Ok(())
     }
 }

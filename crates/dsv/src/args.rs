@@ -8,6 +8,7 @@ use dsv_train::Settings;
 
 const DEVICES: [&str; 4] = ["auto", "cpu", "cuda", "wgpu"];
 const MODES: [&str; 3] = ["dsv", "dense", "window"];
+const WEIGHTS: [&str; 2] = ["ema", "raw"];
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -76,6 +77,17 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Write a LoRA run's adapters in the form that diffusers loads
+    Export {
+        /// The folder that `dsv train` wrote
+        run: PathBuf,
+        /// The folder to write into
+        #[arg(long, value_name = "FOLDER")]
+        out: PathBuf,
+        /// The running average of the weights, or those of the last step [default: ema]
+        #[arg(long, value_parser = WEIGHTS)]
+        weights: Option<String>,
     },
     /// List the devices and check the attention kernels on each
     Doctor {
@@ -159,6 +171,9 @@ pub struct Training {
     /// Fix each head's share of keys, and force sparse attention throughout stage 2
     #[arg(long, value_name = "D")]
     density: Option<f64>,
+    /// Train only adapters of this rank, on the weights of model.base
+    #[arg(long, value_name = "RANK")]
+    lora: Option<u64>,
     /// Steps between checkpoints [default: 500]
     #[arg(long, value_name = "N")]
     save_every: Option<u64>,
@@ -170,6 +185,9 @@ pub struct Training {
 pub struct Trained {
     /// The folder that `dsv train` wrote
     pub run: PathBuf,
+    /// The running average of the weights, or those of the last step [default: ema]
+    #[arg(long, value_parser = WEIGHTS)]
+    weights: Option<String>,
     #[command(flatten)]
     compute: Compute,
 }
@@ -231,6 +249,7 @@ impl Training {
         set(&mut settings, "attention.density", &self.density)?;
         for (key, flag) in [
             ("seed", self.seed),
+            ("lora.rank", self.lora),
             ("train.steps", self.steps),
             ("train.save_every", self.save_every),
             ("attention.dense_steps", self.dense_steps),
@@ -243,6 +262,8 @@ impl Training {
 
 impl Trained {
     pub fn settings(&self) -> Result<Settings> {
-        self.compute.apply(Settings::default())
+        let mut settings = Settings::default();
+        set(&mut settings, "weights", &self.weights)?;
+        self.compute.apply(settings)
     }
 }

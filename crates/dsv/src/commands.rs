@@ -1,6 +1,7 @@
 //! Runs each command and prints its result.
 
 use std::io::{Write, stdout};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use dsv_train::{Checks, Evaluation, Event, Settings};
@@ -8,15 +9,13 @@ use serde_json::json;
 
 use crate::args::{Command, set};
 use crate::console::Console;
+use crate::signals::Signals;
 
-pub fn run(command: Command) -> Result<()> {
+pub fn run(command: Command) -> Result<ExitCode> {
     let mut console = Console::new();
     let report = &mut |event| console.show(event);
     match command {
-        Command::Train { training, resume } => {
-            let run = dsv_train::train(&training.settings()?, resume, report)?;
-            writeln!(stdout(), "{}", run.display())?;
-        }
+        Command::Train { training, resume } => return train(&training.settings()?, resume, report),
         Command::Check {
             path,
             clips,
@@ -63,6 +62,12 @@ pub fn run(command: Command) -> Result<()> {
             };
             writeln!(stdout(), "{text}")?;
         }
+        Command::Export { run, out, weights } => {
+            let mut settings = Settings::default();
+            set(&mut settings, "weights", &weights)?;
+            let written = dsv_train::export(&run, &out, &settings, report)?;
+            writeln!(stdout(), "{}", written.display())?;
+        }
         Command::Doctor {
             device,
             quick,
@@ -79,7 +84,25 @@ pub fn run(command: Command) -> Result<()> {
             written?;
         }
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
+}
+
+fn train(settings: &Settings, resume: bool, report: &mut dsv_train::Report) -> Result<ExitCode> {
+    let signals = Signals::install()?;
+    let outcome = dsv_train::train(settings, resume, &signals.stop, &mut |event| {
+        signals.follow(&event);
+        report(event);
+    })?;
+    let run = outcome.run.display();
+    if outcome.stopped {
+        report(Event::Note(format!(
+            "stopped and saved at step {}; go on with: dsv train --out {run} --resume",
+            outcome.step
+        )));
+        return Ok(signals.exit_code());
+    }
+    writeln!(stdout(), "{run}")?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn table(evaluation: &Evaluation) -> String {

@@ -46,6 +46,9 @@ impl Console {
                     false,
                 );
             }
+            Event::Training { run, step } => {
+                self.line(&format!("run {}, from step {step}", run.display()));
+            }
             Event::Step { metrics, total } => self.step(&metrics, total),
             Event::Sampling { done, total } => {
                 self.advance("sampling", done as u64, total as u64, String::new(), false)

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod console;
+mod signals;
 
 use std::process::ExitCode;
 
@@ -14,8 +15,9 @@ fn main() -> ExitCode {
         // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    let Err(error) = commands::run(args::Cli::parse().command) else {
-        return ExitCode::SUCCESS;
+    let error = match commands::run(args::Cli::parse().command) {
+        Ok(code) => return code,
+        Err(error) => error,
     };
     // A reader such as `head` that has seen enough is no fault to report.
     if error

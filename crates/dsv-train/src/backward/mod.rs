@@ -3,13 +3,15 @@
 //! Burn has no hooks and cannot recompute a block. So each part of the model gets a graph of its
 //! own, cut at its inputs, and is run backward from `sum(output * gradient of the output)`.
 
+use std::collections::BTreeMap;
+
 use burn::module::Module;
 use burn::tensor::{Gradients, Tensor};
 use dsv_dit::{Block, Conditioning, Dit, Rope, SelfAttention, flow_loss};
 
 use crate::Error;
 use crate::batch::Batch;
-use crate::parameters::{gradients, take_gradient};
+use crate::parameters::{gradients, take_gradient, values};
 
 /// The inputs of one part, cut off from whatever computed them.
 struct Leaves {
@@ -18,11 +20,12 @@ struct Leaves {
 }
 
 impl Leaves {
-    fn new(x: Tensor<3>, conditioning: &Conditioning) -> Self {
-        let leaf = |tensor: Tensor<3>| tensor.inner().autodiff().require_grad();
+    /// The conditioning needs a gradient only when the embedding, which made it, trains.
+    fn new(x: Tensor<3>, conditioning: &Conditioning, embedding_trains: bool) -> Self {
+        let cut = |tensor: Tensor<3>| tensor.inner().autodiff();
         Self {
-            x: leaf(x),
-            conditioning: conditioning.map(leaf),
+            x: cut(x).require_grad(),
+            conditioning: conditioning.map(|tensor| cut(tensor).set_require_grad(embedding_trains)),
         }
     }
 
@@ -52,18 +55,58 @@ enum Kept {
     Input(Box<Tensor<3>>),
 }
 
+/// The mean loss and gradients of a step's batches, summed as each part of the model yields its own.
+pub(crate) struct Sums {
+    share: f32,
+    loss: Option<Tensor<1>>,
+    /// By the part's place in the model.
+    parts: BTreeMap<usize, Vec<Tensor<1>>>,
+}
+
+impl Sums {
+    pub fn new(batches: usize) -> Self {
+        Self {
+            share: (batches as f32).recip(),
+            loss: None,
+            parts: BTreeMap::new(),
+        }
+    }
+
+    fn add(&mut self, part: usize, gradients: Vec<Tensor<1>>) {
+        let sums = match self.parts.remove(&part) {
+            Some(sums) => sums
+                .into_iter()
+                .zip(gradients)
+                .map(|(a, b)| a + b)
+                .collect(),
+            None => gradients,
+        };
+        self.parts.insert(part, sums);
+    }
+
+    /// The loss, and the gradients in the order of [`values`].
+    pub fn finish(self) -> (Tensor<1>, Vec<Tensor<1>>) {
+        let gradients = self.parts.into_values().flatten().collect();
+        (self.loss.expect("a step has a batch"), gradients)
+    }
+}
+
 pub(crate) struct Pass<'a> {
     pub model: &'a Dit,
     pub rope: &'a Rope,
     /// Called once for each block, on the way forward.
     pub attention: &'a dyn SelfAttention,
-    /// When present, blocks keep only their input and run again with this on the way back.
-    pub recompute: Option<&'a dyn SelfAttention>,
+    /// Called when a block is recomputed. It must attend as `attention` did, and learn nothing.
+    pub again: &'a dyn SelfAttention,
+    /// The last so many blocks keep their graph, which is gone before most gradients exist. The
+    /// others keep only their input.
+    pub kept_blocks: usize,
 }
 
 impl Pass<'_> {
-    /// The loss, and the gradients in the order of [`values`](crate::parameters::values).
-    pub fn run(&self, batch: &Batch) -> Result<(Tensor<1>, Vec<Tensor<1>>), Error> {
+    pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<(), Error> {
+        let blocks = self.model.blocks();
+        let embedding_trains = !values(self.model.embedding()).is_empty();
         let embedding = self.model.embedding().clone().train();
         let (noisy, text) = (
             batch.noisy.clone().autodiff(),
@@ -71,8 +114,9 @@ impl Pass<'_> {
         );
         let (embedded, tracked) = embedding.forward(noisy, &batch.times, text);
         let conditioning = tracked.map(Tensor::inner);
+        let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
         let trace = |block: &Block, x, attention| {
-            let (block, leaves) = (block.clone().train(), Leaves::new(x, &conditioning));
+            let (block, leaves) = (block.clone().train(), leaves(x));
             let output =
                 block.forward(leaves.x.clone(), &leaves.conditioning, self.rope, attention)?;
             Ok::<_, Error>(Traced {
@@ -83,8 +127,8 @@ impl Pass<'_> {
         };
 
         let (mut x, mut kept) = (embedded.clone().inner(), Vec::new());
-        for block in self.model.blocks() {
-            if self.recompute.is_some() {
+        for (index, block) in blocks.iter().enumerate() {
+            if index + self.kept_blocks < blocks.len() {
                 kept.push(Kept::Input(Box::new(x.clone())));
                 x = block.forward(x, &conditioning, self.rope, self.attention)?;
             } else {
@@ -94,108 +138,47 @@ impl Pass<'_> {
             }
         }
 
-        let (head, leaves) = (
-            self.model.head().clone().train(),
-            Leaves::new(x, &conditioning),
-        );
-        let loss = flow_loss(
-            head.forward(leaves.x.clone(), &leaves.conditioning),
-            batch.velocity.clone(),
-        );
-        let (mut found, mut totals) = (loss.backward(), [None, None, None]);
-        let mut upstream = leaves.pass_back(&mut found, &mut totals);
-        let mut parts = vec![gradients(&head, &mut found)];
+        let mut totals = [None, None, None];
+        let mut upstream = {
+            let (head, leaves) = (self.model.head().clone().train(), leaves(x));
+            let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
+            let loss = flow_loss(predicted, batch.velocity.clone()) * sums.share;
+            let mut found = loss.backward();
+            sums.loss = sums
+                .loss
+                .take()
+                .into_iter()
+                .chain([loss.inner()])
+                .reduce(Tensor::add);
+            sums.add(blocks.len() + 1, gradients(&head, &mut found));
+            leaves.pass_back(&mut found, &mut totals)
+        };
 
-        for (block, kept) in self.model.blocks().iter().zip(kept).rev() {
+        for (index, kept) in kept.into_iter().enumerate().rev() {
             let Traced {
                 block,
                 leaves,
                 output,
             } = match kept {
                 Kept::Graph(traced) => *traced,
-                Kept::Input(x) => trace(block, *x, self.recompute.unwrap_or(self.attention))?,
+                Kept::Input(x) => trace(&blocks[index], *x, self.again)?,
             };
             let mut found = (output * upstream).sum().backward();
             upstream = leaves.pass_back(&mut found, &mut totals);
-            parts.push(gradients(&block, &mut found));
+            sums.add(index + 1, gradients(&block, &mut found));
         }
 
-        let pairs = tracked.tensors().into_iter().zip(totals);
-        let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
-        let mut found = products
-            .fold((embedded * upstream).sum(), Tensor::add)
-            .backward();
-        parts.push(gradients(&embedding, &mut found));
-        Ok((loss.inner(), parts.into_iter().rev().flatten().collect()))
+        if embedding_trains {
+            let pairs = tracked.tensors().into_iter().zip(totals);
+            let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
+            let mut found = products
+                .fold((embedded * upstream).sum(), Tensor::add)
+                .backward();
+            sums.add(0, gradients(&embedding, &mut found));
+        }
+        Ok(())
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use burn::tensor::Device;
-    use dsv_dit::{DenseAttention, DitConfig, Preset, TokenOrder};
-    use dsv_random::Key;
-
-    use super::*;
-    use crate::batch::upload;
-    use crate::device::read;
-    use crate::parameters::update;
-
-    #[test]
-    fn block_by_block_gives_the_gradients_of_one_whole_graph() {
-        let device = Device::flex();
-        let random = |key: u64, shape: [usize; 2], batch: usize| {
-            let values =
-                (0..batch * shape[0] * shape[1]).map(|at| Key::new(key, "test").normal(at as u64));
-            upload(values.collect(), shape, &device)
-        };
-        let mut config = DitConfig::new(Preset::Tiny, 3, 8);
-        config.layers = 3;
-        // A new model's output layer is zero, which would make every other gradient zero.
-        let model = update(Dit::random(&config, 0, &device).unwrap(), |at, _, value| {
-            let shape = value.dims();
-            value + random(at as u64, [1, shape[0]], 1).reshape(shape) * 0.05
-        });
-        let order = TokenOrder::new([3, 3, 6, 10], 32).unwrap();
-        let rope = Rope::new(order.positions(), config.head_dim, &device);
-        let [noisy, velocity] = [1, 2].map(|key| random(key, order.token_shape(), 2));
-        let batch = Batch {
-            noisy,
-            velocity,
-            times: vec![0.3, 0.8],
-            text: random(3, [5, 8], 2),
-        };
-
-        let whole = model.clone().train();
-        let output = whole.forward(
-            batch.noisy.clone(),
-            &batch.times,
-            batch.text.clone(),
-            &rope,
-            &DenseAttention,
-        );
-        let whole_loss = flow_loss(output.unwrap(), batch.velocity.clone());
-        let expected = gradients(&whole, &mut whole_loss.backward());
-
-        let largest = |tensor: Tensor<1>| read(tensor.abs().max()).unwrap()[0];
-        for recompute in [None, Some(&DenseAttention as &dyn SelfAttention)] {
-            let (loss, found) = Pass {
-                model: &model,
-                rope: &rope,
-                attention: &DenseAttention,
-                recompute,
-            }
-            .run(&batch)
-            .unwrap();
-            assert!(largest(loss - whole_loss.clone().inner()) < 1e-6);
-            assert_eq!(found.len(), expected.len());
-            for (at, (found, expected)) in found.into_iter().zip(&expected).enumerate() {
-                let (gap, size) = (largest(found - expected.clone()), largest(expected.clone()));
-                assert!(
-                    size > 0.0 && gap <= 1e-4 * size,
-                    "parameter {at}: {gap} of {size}"
-                );
-            }
-        }
-    }
-}
+mod tests;

@@ -5,7 +5,9 @@ use dsv_data::{Aspect, Size};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use dsv_kernels::{Density, Unit};
 
-use super::{Codec, Config, Data, Model, Sample, Settings, Text, Train, VERSION};
+use super::{
+    Codec, Config, Data, Decay, Lora, Model, Sample, Settings, Text, Train, VERSION, Weights,
+};
 use crate::Error;
 
 /// The usual spatial compression of video autoencoders.
@@ -78,6 +80,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
     Ok(Config {
         version: VERSION,
         seed: 0,
+        weights: Weights::Ema,
         device: Default::default(),
         out: None,
         data: Data {
@@ -103,19 +106,25 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             head_dim,
             ffn_dim,
             local_init,
+            base: None,
         },
+        lora: Lora::of_rank(given.get("lora.rank")?.unwrap_or(0)),
         train: Train {
             steps,
             batch: 1,
+            accumulate: 1,
             learning_rate,
             warmup_steps,
             // Never below the preset's length, so that a short run is the start of a longer one.
             decay_steps: given.get("train.steps")?.unwrap_or(0).max(steps),
+            decay: Decay::Linear,
+            ema: if tiny { 0.99 } else { 0.999 },
             weight_decay: 0.01,
             clip_norm: 1.0,
             caption_dropout: 0.1,
             shift: if tiny { 6.0 } else { 3.0 },
-            recompute: None,
+            keep_blocks: None,
+            memory_gib: None,
             save_every: 500,
             eval_every: 100,
             eval_samples: 8,

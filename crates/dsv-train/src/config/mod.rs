@@ -1,6 +1,8 @@
 //! A run's settings, complete and checked. `docs/config.md` says what each one means.
 
+mod changes;
 mod defaults;
+mod lora;
 mod mistakes;
 mod settings;
 
@@ -12,6 +14,7 @@ use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use lora::{Lora, Target};
 pub use settings::Settings;
 
 use crate::{DeviceChoice, Error};
@@ -24,6 +27,7 @@ const VERSION: u32 = 1;
 pub(crate) struct Config {
     pub version: u32,
     pub seed: u64,
+    pub weights: Weights,
     /// Like `out`, this belongs to one invocation, so a run does not keep it.
     #[serde(default, skip_serializing)]
     pub device: DeviceChoice,
@@ -33,9 +37,18 @@ pub(crate) struct Config {
     pub codec: Codec,
     pub text: Text,
     pub model: Model,
+    pub lora: Lora,
     pub train: Train,
     pub sample: Sample,
     pub attention: AttentionConfig,
+}
+
+/// Which of a run's weights are evaluated, sampled and exported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Weights {
+    Ema,
+    Raw,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -78,6 +91,7 @@ pub(crate) struct Model {
     pub head_dim: usize,
     pub ffn_dim: usize,
     pub local_init: bool,
+    pub base: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,17 +99,35 @@ pub(crate) struct Model {
 pub(crate) struct Train {
     pub steps: u64,
     pub batch: usize,
+    pub accumulate: usize,
     pub learning_rate: f32,
     pub warmup_steps: u64,
     pub decay_steps: u64,
+    pub decay: Decay,
+    pub ema: f32,
     pub weight_decay: f32,
     pub clip_norm: f32,
     pub caption_dropout: f32,
     pub shift: f32,
-    pub recompute: Option<bool>,
+    pub keep_blocks: Option<usize>,
+    pub memory_gib: Option<f64>,
     pub save_every: u64,
     pub eval_every: u64,
     pub eval_samples: usize,
+}
+
+impl Train {
+    pub fn clips_a_step(&self) -> usize {
+        self.batch * self.accumulate
+    }
+}
+
+/// The curve along which the learning rate falls.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Decay {
+    Linear,
+    Cosine,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -117,6 +149,7 @@ impl Config {
             head_dim,
             ffn_dim,
             local_init,
+            ..
         } = self.model;
         let mut dit = DitConfig::new(preset, self.codec.channels, self.text.dim);
         (dit.layers, dit.heads, dit.head_dim, dit.ffn_dim) = (layers, heads, head_dim, ffn_dim);
@@ -146,6 +179,15 @@ impl Config {
             ("text.tokens", text.tokens as f32, 1.0, 4096.0),
             ("train.steps", train.steps as f32, 1.0, 1e9),
             ("train.batch", train.batch as f32, 1.0, 1024.0),
+            ("train.accumulate", train.accumulate as f32, 1.0, 4096.0),
+            ("train.ema", train.ema, 0.0, 0.99999),
+            (
+                "train.memory_gib",
+                train.memory_gib.unwrap_or(1.0) as f32,
+                0.001,
+                1e6,
+            ),
+            ("lora.rank", self.lora.rank as f32, 0.0, 1024.0),
             ("train.learning_rate", train.learning_rate, 0.0, 1.0),
             ("train.weight_decay", train.weight_decay, 0.0, 1.0),
             ("train.clip_norm", train.clip_norm, 0.001, f32::INFINITY),
@@ -167,6 +209,7 @@ impl Config {
             ));
         }
         data.subset.validate()?;
+        self.lora.validate(self.model.base.is_some())?;
         self.dit().validate()?;
         self.attention.validate()?;
         crate::data::Encoders::new(self)?;
@@ -196,7 +239,12 @@ impl Config {
             cache,
             ..
         } = &mut stored.data;
-        for path in path.iter_mut().chain(videos).chain([cache]) {
+        for path in path
+            .iter_mut()
+            .chain(videos)
+            .chain([cache])
+            .chain(&mut stored.model.base)
+        {
             *path = std::path::absolute(&*path).map_err(Error::io(path))?;
         }
         toml::to_string(&stored)

@@ -10,21 +10,6 @@ use super::defaults::defaults;
 use super::{Config, VERSION, mistakes};
 use crate::Error;
 
-/// Settings that the weights, or the order of the data, depend on. Each precedes those it decides.
-const FIXED: [&str; 11] = [
-    "model.preset",
-    "model",
-    "data.size",
-    "data.fps",
-    "data.aspects",
-    "data.held_out",
-    "codec",
-    "text",
-    "seed",
-    "train.batch",
-    "attention.group",
-];
-
 /// Any of the keys of a config file. Those left out take their defaults when a job starts, which is
 /// also when keys and values are checked.
 #[derive(Clone, Debug, Default)]
@@ -91,7 +76,7 @@ impl Settings {
         )
     }
 
-    fn value(&self, key: &str) -> Option<&Value> {
+    pub(super) fn value(&self, key: &str) -> Option<&Value> {
         let mut names = key.split('.');
         let top = self.0.get(names.next()?)?;
         names.try_fold(top, |value, name| value.get(name))
@@ -102,36 +87,46 @@ impl Settings {
         value.map_err(|error: toml::de::Error| mistakes::bad_value(key, error.message()))
     }
 
+    /// Whether they say more than where to run and for how long.
+    pub(crate) fn describe_a_run(&self) -> bool {
+        self.0
+            .iter()
+            .any(|(key, value)| match (key.as_str(), value) {
+                ("out" | "device", _) => false,
+                ("train", Value::Table(train)) => train.keys().any(|key| key != "steps"),
+                _ => true,
+            })
+    }
+
     pub(crate) fn resolve(&self) -> Result<Config, Error> {
-        let known = Self::of(&defaults(self)?)?.0;
-        let mut table = known.clone();
-        merge(&mut table, self.0.clone());
-        let config: Config = table
-            .try_into()
-            .map_err(|error| mistakes::explain(&error, &known))?;
+        let config = self.complete()?;
         config.validate()?;
         Ok(config)
     }
 
-    /// Resolves these settings on top of a run's own, refusing changes that its weights cannot follow.
-    pub(crate) fn resolve_over(&self, saved: &Self) -> Result<Config, Error> {
-        let mut merged = saved.clone();
-        merge(&mut merged.0, self.0.clone());
-        let config = merged.resolve()?;
-        let (old, new) = (Self::of(&saved.resolve()?)?, Self::of(&config)?);
-        let change = FIXED
-            .iter()
-            .find_map(|key| difference(key, old.value(key)?, new.value(key)?));
-        change.map_or(Ok(config), |change| {
-            Err(Error::Config(format!(
-                "{change}; leave it as it was, or start a new run"
-            )))
-        })
+    /// Fills in the defaults, and checks keys and types but not ranges.
+    pub(super) fn complete(&self) -> Result<Config, Error> {
+        let known = Self::parse(toml::to_string(&defaults(self)?))?;
+        let table = self.over(&known).0;
+        table
+            .try_into()
+            .map_err(|error| mistakes::explain(&error, &known.0))
     }
 
-    fn of(config: &Config) -> Result<Self, Error> {
-        // Through text, where an f32 keeps its short spelling.
-        let text = toml::to_string(config).map_err(|error| Error::Config(error.to_string()))?;
+    pub(super) fn over(&self, under: &Self) -> Self {
+        let mut merged = under.clone();
+        merge(&mut merged.0, self.0.clone());
+        merged
+    }
+
+    /// The settings as a run would keep them.
+    pub(super) fn of(config: &Config) -> Result<Self, Error> {
+        Self::parse(Ok(config.to_toml()?))
+    }
+
+    /// A config goes through text, where an f32 keeps its short spelling.
+    fn parse(text: Result<String, toml::ser::Error>) -> Result<Self, Error> {
+        let text = text.map_err(|error| Error::Config(error.to_string()))?;
         text.parse()
             .map(Self)
             .map_err(|error| Error::Config(error.to_string()))
@@ -144,14 +139,5 @@ fn merge(base: &mut Table, over: Table) {
             (Some(Value::Table(base)), Value::Table(over)) => merge(base, over),
             (_, value) => drop(base.insert(key, value)),
         }
-    }
-}
-
-fn difference(key: &str, old: &Value, new: &Value) -> Option<String> {
-    match old {
-        Value::Table(table) => table
-            .iter()
-            .find_map(|(name, old)| difference(&format!("{key}.{name}"), old, new.get(name)?)),
-        _ => (old != new).then(|| format!("the run was made with {key} = {old}, not {new}")),
     }
 }

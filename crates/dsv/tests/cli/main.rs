@@ -1,8 +1,17 @@
 //! The `dsv` program, run as a user runs it.
 
 mod data;
+#[cfg(unix)]
+mod interruptions;
+mod lora;
+mod memory;
 mod mistakes;
+mod optimizer;
 mod resume;
+#[cfg(unix)]
+mod running;
+mod saved;
+mod skips;
 #[path = "../../../../tests/support.rs"]
 mod support;
 mod training;

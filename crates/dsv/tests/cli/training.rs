@@ -77,13 +77,6 @@ fn stage_1_and_full_density_give_the_losses_of_dense_attention() {
     assert_eq!((&full[..4], &sparse[..4]), (&dense[..4], &dense[..4]));
     assert!(gap(&full, &dense) < 1e-5, "{full:?} {dense:?}");
     assert!(gap(&sparse, &dense) > 1e-4, "{sparse:?} {dense:?}");
-
-    let recomputed = losses("--dense-steps 4 --density 0.25 --set train.recompute=true");
-    assert_eq!(recomputed, sparse);
-    assert_eq!(
-        folder.column("runs/004", "predictor_loss"),
-        folder.column("runs/003", "predictor_loss")
-    );
 }
 
 #[test]

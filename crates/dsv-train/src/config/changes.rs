@@ -1,0 +1,96 @@
+//! The settings that a run cannot change once it is made.
+
+use toml::Value;
+
+use super::{Config, Settings};
+use crate::Error;
+
+/// What the weights, and the clips held out, depend on. Each precedes those it decides.
+const FIXED: [&str; 13] = [
+    "model.preset",
+    "model",
+    "lora.rank",
+    "lora",
+    "data.size",
+    "data.fps",
+    "data.aspects",
+    "data.held_out",
+    "codec",
+    "text",
+    "seed",
+    "attention.group",
+    "attention.predictor.rank",
+];
+
+/// What else decides the batches. Sampling and evaluation may change these.
+const BATCHES: [&str; 6] = [
+    "data.columns",
+    "data.subset",
+    "train.batch",
+    "train.accumulate",
+    "train.caption_dropout",
+    "train.shift",
+];
+
+/// What gives weights their shape and their meaning.
+const WEIGHTS: [&str; 6] = [
+    "model.layers",
+    "model.heads",
+    "model.head_dim",
+    "model.ffn_dim",
+    "codec",
+    "text.dim",
+];
+
+impl Settings {
+    /// Resolves these settings on top of a run's own, refusing changes that its weights cannot follow.
+    pub(crate) fn resolve_over(&self, saved: &Self) -> Result<Config, Error> {
+        self.resolve_keeping(saved, &FIXED)
+    }
+
+    /// As [`resolve_over`](Self::resolve_over), but the batches must not change either.
+    pub(crate) fn resolve_resuming(&self, saved: &Self) -> Result<Config, Error> {
+        self.resolve_keeping(saved, &[&FIXED[..], &BATCHES].concat())
+    }
+
+    fn resolve_keeping(&self, saved: &Self, keys: &[&str]) -> Result<Config, Error> {
+        // The change is named first: it may be why the settings are at odds with one another.
+        let config = self.over(saved).complete()?;
+        if let Some(change) = first_change(&saved.resolve()?, &config, keys)? {
+            return Err(Error::Config(format!(
+                "{change}; leave it as it was, or start a new run"
+            )));
+        }
+        config.validate()?;
+        Ok(config)
+    }
+}
+
+impl Config {
+    /// Why the weights of a run made with `theirs` do not suit this one, if they do not.
+    pub fn misfit(&self, theirs: &Self) -> Result<Option<String>, Error> {
+        first_change(theirs, self, &WEIGHTS)
+    }
+}
+
+fn first_change(old: &Config, new: &Config, keys: &[&str]) -> Result<Option<String>, Error> {
+    let (old, new) = (Settings::of(old)?, Settings::of(new)?);
+    Ok(keys
+        .iter()
+        .find_map(|key| difference(key, old.value(key), new.value(key))))
+}
+
+fn difference(key: &str, old: Option<&Value>, new: Option<&Value>) -> Option<String> {
+    match (old, new) {
+        (Some(Value::Table(old)), Some(Value::Table(new))) => old
+            .keys()
+            .chain(new.keys())
+            .find_map(|name| difference(&format!("{key}.{name}"), old.get(name), new.get(name))),
+        _ if old == new => None,
+        _ => {
+            let old = old.map_or("unset".to_owned(), |old| format!("= {old}"));
+            let new = new.map_or("unset".to_owned(), Value::to_string);
+            Some(format!("the run was made with {key} {old}, not {new}"))
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Writes a run's weights in the forms that diffusers loads.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::run::Run;
+use crate::{Error, Report, Settings};
+
+/// Where diffusers' `load_lora_weights` looks in a folder.
+const LORA_FILE: &str = "pytorch_lora_weights.safetensors";
+
+/// Writes the adapters of a run's newest checkpoint into the folder `out`, and returns their file.
+pub fn export(
+    run: &Path,
+    out: &Path,
+    settings: &Settings,
+    report: &mut Report,
+) -> Result<PathBuf, Error> {
+    let run = Run::open(run)?;
+    let config = settings.resolve_over(&run.settings()?)?;
+    if out.is_file() {
+        return Err(Error::file(
+            out,
+            "a file, not a folder; choose another --out",
+        ));
+    }
+    if !config.lora.is_on() {
+        let problem = "trained without LoRA, and only adapters can be exported";
+        return Err(Error::file(run.path(), problem));
+    }
+    let path = out.join(LORA_FILE);
+    write_adapters(&run.trained_checkpoint(report)?, &config, &path)?;
+    Ok(path)
+}
+
+fn write_adapters(checkpoint: &Checkpoint, config: &Config, path: &Path) -> Result<(), Error> {
+    let write = |partial: &Path| {
+        let mut tensors = Vec::new();
+        let names = checkpoint.weight_names();
+        for name in names.iter().filter(|name| name.contains(".lora_")) {
+            let data = checkpoint.weight(name, config.weights);
+            let data = data.map_err(io::Error::other)?;
+            // A loader that is given no alpha uses a scale of 1, so B takes it in.
+            let scale = if name.contains(".lora_B.") {
+                config.lora.scale() as f32
+            } else {
+                1.0
+            };
+            let bytes = data.iter::<f32>().flat_map(|x| (x * scale).to_le_bytes());
+            let bytes: Vec<u8> = bytes.collect();
+            tensors.push((format!("transformer.{name}"), data.shape().to_vec(), bytes));
+        }
+        let mut views = Vec::new();
+        for (name, shape, bytes) in &tensors {
+            let view = TensorView::new(Dtype::F32, shape.clone(), bytes);
+            views.push((name, view.map_err(io::Error::other)?));
+        }
+        let fields = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+        let bytes = safetensors::serialize(views, Some(fields));
+        fs::write(partial, bytes.map_err(io::Error::other)?)
+    };
+    Ok(dsv_data::write_atomically(path, write)?)
+}

@@ -1,0 +1,77 @@
+//! Turns SIGINT and SIGTERM into a clean stop while there are steps to save.
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+
+use dsv_train::Event;
+
+#[derive(Default)]
+pub struct Signals {
+    /// The flag that the trainer watches.
+    pub stop: AtomicBool,
+    /// At any other time there is nothing to save, and a signal ends the process at once.
+    training: AtomicBool,
+    exit_code: AtomicU8,
+}
+
+impl Signals {
+    pub fn install() -> io::Result<Arc<Self>> {
+        let signals = Arc::<Self>::default();
+        #[cfg(unix)]
+        unix::watch(Arc::clone(&signals))?;
+        Ok(signals)
+    }
+
+    pub fn follow(&self, event: &Event) {
+        match event {
+            Event::Training { .. } => self.training.store(true, SeqCst),
+            Event::Sampling { .. } => self.training.store(false, SeqCst),
+            _ => {}
+        }
+    }
+
+    /// What a shell gives for a process that the signal ended.
+    pub fn exit_code(&self) -> ExitCode {
+        self.exit_code.load(SeqCst).into()
+    }
+}
+
+#[cfg(unix)]
+mod unix {
+    use std::io::Write;
+    use std::time::{Duration, Instant};
+
+    use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+    use signal_hook::low_level::exit;
+
+    use super::{Arc, SeqCst, Signals, io};
+
+    /// `timeout` signals a process and then its group, which is one request and not two.
+    const ECHO: Duration = Duration::from_millis(50);
+
+    pub fn watch(signals: Arc<Signals>) -> io::Result<()> {
+        // Once SIGXFSZ is caught, a limit on file size is an error like a full disk.
+        let mut incoming = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGXFSZ])?;
+        std::thread::spawn(move || {
+            let mut first: Option<(i32, Instant)> = None;
+            for signal in incoming.forever().filter(|&signal| signal != SIGXFSZ) {
+                match first {
+                    Some((same, at)) if same == signal && at.elapsed() < ECHO => {}
+                    None if signals.training.load(SeqCst) => {
+                        first = Some((signal, Instant::now()));
+                        signals.exit_code.store(128 + signal as u8, SeqCst);
+                        signals.stop.store(true, SeqCst);
+                        let text = "saving after this step; a second signal ends at once";
+                        // A closed log is no reason not to save.
+                        let _ = writeln!(io::stderr(), "{text}");
+                    }
+                    _ => exit(128 + signal),
+                }
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! Guards the memory estimate, and that what follows from it changes no result.
+
+use crate::Folder;
+
+fn number_after(text: &str, lead: &str) -> f64 {
+    let rest = text.split_once(lead).expect(text).1;
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn less_memory_recomputes_more_blocks_and_changes_no_result() {
+    let folder = Folder::new();
+    let train = "train short.toml --size 8x64x64 --steps 4 --dense-steps 2 --density 0.25 \
+                 --set model={layers=3,ffn_dim=512}";
+    let (_, log) = folder.dsv(&format!("{train} --out all"));
+    assert!(log.contains("3 of 3 blocks keep their graph"), "{log}");
+
+    let less = number_after(&log, "a step needs about ") - 0.01;
+    let tight = format!("{train} --set train.memory_gib={less}");
+    let (_, log) = folder.dsv(&format!("{tight} --out some"));
+    assert!(log.contains("2 of 3 blocks keep their graph"), "{log}");
+    folder.dsv(&format!("{train} --out none --set train.keep_blocks=0"));
+    folder.assert_same("all", "some");
+    folder.assert_same("all", "none");
+
+    for (flags, advice) in [
+        ("--set train.keep_blocks=3", "lower train.keep_blocks to 2"),
+        ("--set train.batch=8", "raise train.accumulate"),
+    ] {
+        folder.refuses(&format!("{tight} {flags}"), advice);
+    }
+}
+
+/// The estimate and the process's peak in GiB, over two steps and a save.
+#[cfg(target_os = "linux")]
+fn estimate_and_peak(flags: &str) -> (f64, f64) {
+    let folder = Folder::new();
+    let mut running = folder.start(&format!(
+        "train short.toml --out run --steps 9999 --save-every 1 --limit 2 {flags}"
+    ));
+    running.until(|_| folder.steps_logged("run") >= 2);
+    let status = std::fs::read_to_string(format!("/proc/{}/status", running.child.id())).unwrap();
+    (
+        number_after(&running.log(), "a step needs about "),
+        number_after(&status, "VmHWM:") / 1024.0 / 1024.0,
+    )
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_estimate_is_near_the_measured_peak() {
+    let (_, program) = estimate_and_peak("");
+    let long = "--size 4x32x32 --set train.batch=32 --set model={layers=4,heads=4,ffn_dim=512}";
+    // Nearly all of this one is weights, so a second copy while stepping or saving would show.
+    let heavy = "--size 1x16x16 --set model={layers=8,heads=16,ffn_dim=2048}";
+    for flags in [long, &format!("{long} --set train.keep_blocks=0"), heavy] {
+        let (estimate, peak) = estimate_and_peak(flags);
+        let ratio = (peak - program) / estimate;
+        println!("{flags}: {ratio:.2} of the estimate, {estimate} GiB");
+        assert!((0.7..1.15).contains(&ratio), "{flags}: {ratio}");
+    }
+}
