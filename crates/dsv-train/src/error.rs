@@ -29,7 +29,7 @@ pub enum Error {
         cause: String,
     },
     /// The metrics or a checkpoint could not be written. What was saved before is whole.
-    #[error("{cause}; the run is safe at step {step}, so make room or mend that, then --resume")]
+    #[error("{cause}; the run is safe at step {step}, and --resume goes on from there")]
     Unsaved {
         /// The file and the system's reason.
         cause: String,

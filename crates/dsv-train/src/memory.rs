@@ -34,12 +34,12 @@ const FUSED: Figures = Figures {
     backward: 1.5,
 };
 
-/// Burn's own operations in f32, on every other device.
+/// Burn's own operations in f32, on every other device. Fitted to the peak resident size on a CPU.
 const STOCK: Figures = Figures {
     bytes: 4.0,
-    widths: 36.0,
-    ffn_dims: 6.0,
-    backward: 1.5,
+    widths: 27.0,
+    ffn_dims: 5.0,
+    backward: 1.3,
 };
 
 /// For each token, in f32 values: what the embedding and the head hold in units of the width, and

@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 
 use crate::config::Train;
-use crate::parameters::{update, values};
+use crate::parameters::{update, values, with_values};
 use crate::schedule::ema_decay;
 
 const BETAS: [f32; 2] = [0.9, 0.95];
@@ -53,9 +53,8 @@ fn adamw(
         weight_decay,
         ema_decay,
     } = scalars;
-    let gradient = gradient * clip;
-    let mean = mean * betas[0] + gradient.clone() * (1.0 - betas[0]);
-    let square = square * betas[1] + gradient.clone() * gradient * (1.0 - betas[1]);
+    let mean = mean * betas[0] + gradient.clone() * (clip * (1.0 - betas[0]));
+    let square = square * betas[1] + gradient.clone() * gradient * (clip * clip * (1.0 - betas[1]));
     let spread = (square.clone() * biases[1].recip()).sqrt() + epsilon;
     let value = value * (1.0 - rate * weight_decay) - mean.clone() / spread * (rate / biases[0]);
     let average = average.map(|average| average * ema_decay + value.clone() * (1.0 - ema_decay));
@@ -129,7 +128,7 @@ impl AdamW {
     /// `model` with the EMA weights, or as it is when none are kept.
     pub fn averaged<M: Module>(&self, model: &M) -> M {
         match &self.average {
-            Some(average) => crate::parameters::with_values(model, average),
+            Some(average) => with_values(model, average),
             None => model.clone(),
         }
     }

@@ -91,9 +91,6 @@ impl Learner {
             self.network.model = self.optimizer.step(self.network.model, update, config);
         }
         let ended = attention.end_step()?;
-        // The step's time includes the update, which the host has only queued.
-        let synced = self.network.device.sync();
-        synced.map_err(|error| Error::Device(format!("the device failed: {error}")))?;
         let metrics = Metrics {
             step: progress.step,
             stage: ended.stage.number(),

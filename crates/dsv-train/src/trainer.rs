@@ -11,7 +11,7 @@ use crate::loader::Loader;
 use crate::metrics::MetricsLog;
 use crate::run::Run;
 use crate::step::Learner;
-use crate::{Error, Event, Report, checkpoint, eval};
+use crate::{Error, Event, Metrics, Report, checkpoint, eval};
 
 /// Skipped steps in a row that stop a run.
 const MAX_SKIPS: u64 = 5;
@@ -110,7 +110,7 @@ struct Keeper<'a> {
 }
 
 impl Keeper<'_> {
-    fn append(&mut self, metrics: &crate::Metrics) -> Result<(), Error> {
+    fn append(&mut self, metrics: &Metrics) -> Result<(), Error> {
         self.log
             .append(metrics)
             .map_err(|error| self.unsaved(error))

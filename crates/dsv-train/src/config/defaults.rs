@@ -118,7 +118,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             // Never below the preset's length, so that a short run is the start of a longer one.
             decay_steps: given.get("train.steps")?.unwrap_or(0).max(steps),
             decay: Decay::Linear,
-            ema: if tiny { 0.99 } else { 0.999 },
+            ema: if tiny { 0.95 } else { 0.999 },
             weight_decay: 0.01,
             clip_norm: 1.0,
             caption_dropout: 0.1,

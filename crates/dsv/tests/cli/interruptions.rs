@@ -132,3 +132,18 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     folder.dsv(&format!("{} --resume", train("full", 6)));
     folder.assert_same("whole", "full");
 }
+
+#[test]
+fn a_cache_that_vanishes_costs_no_step() {
+    let folder = Folder::new();
+    let mut running = folder.start(&train("cut", ENDLESS));
+    running.until(|_| folder.steps_logged("cut") > 1);
+    fs::rename(folder.path(".dsv-cache"), folder.path("gone")).unwrap();
+    assert_eq!(running.wait().code(), Some(1));
+    assert!(running.log().contains("cache entry"), "{}", running.log());
+    let steps = folder.steps_logged("cut");
+    assert!(folder.checkpoint("cut", steps).exists());
+
+    folder.dsv(&format!("{} --resume", train("cut", steps + 2)));
+    assert_eq!(folder.column("cut", "loss").len(), steps + 2);
+}

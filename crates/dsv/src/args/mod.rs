@@ -1,10 +1,12 @@
-//! The command line, and the config key that each flag sets.
+//! The command line.
 
-use std::path::{Path, PathBuf};
+mod settings;
 
-use anyhow::Result;
+use std::path::PathBuf;
+
 use clap::{Args, Parser, Subcommand};
-use dsv_train::Settings;
+
+pub use settings::set;
 
 const DEVICES: [&str; 4] = ["auto", "cpu", "cuda", "wgpu"];
 const MODES: [&str; 3] = ["dsv", "dense", "window"];
@@ -190,80 +192,4 @@ pub struct Trained {
     weights: Option<String>,
     #[command(flatten)]
     compute: Compute,
-}
-
-/// Sets `key` if its flag was given.
-pub fn set(settings: &mut Settings, key: &str, flag: &Option<impl serde::Serialize>) -> Result<()> {
-    Ok(flag
-        .as_ref()
-        .map_or(Ok(()), |value| settings.set(key, value))?)
-}
-
-impl Overrides {
-    fn apply(&self, mut settings: Settings) -> Result<Settings> {
-        self.set
-            .iter()
-            .try_for_each(|assignment| settings.assign(assignment))?;
-        Ok(settings)
-    }
-}
-
-impl Clips {
-    fn apply(&self, settings: &mut Settings) -> Result<()> {
-        set(settings, "data.videos", &self.videos)?;
-        set(settings, "data.subset.limit", &self.limit)?;
-        set(settings, "data.subset.filter", &self.filter)?;
-        set(settings, "data.subset.min_seconds", &self.min_seconds)?;
-        set(settings, "data.subset.max_seconds", &self.max_seconds)?;
-        set(settings, "model.preset", &self.model)?;
-        set(settings, "data.size", &self.size)
-    }
-
-    pub fn settings(&self, path: &Path, overrides: &Overrides) -> Result<Settings> {
-        let mut settings = Settings::default();
-        settings.set("data.path", path)?;
-        self.apply(&mut settings)?;
-        overrides.apply(settings)
-    }
-}
-
-impl Compute {
-    fn apply(&self, mut settings: Settings) -> Result<Settings> {
-        set(&mut settings, "device", &self.device)?;
-        set(&mut settings, "attention.mode", &self.attention)?;
-        self.overrides.apply(settings)
-    }
-}
-
-impl Training {
-    pub fn settings(&self) -> Result<Settings> {
-        let mut settings = self
-            .config
-            .as_deref()
-            .map(Settings::from_file)
-            .transpose()?
-            .unwrap_or_default();
-        self.clips.apply(&mut settings)?;
-        set(&mut settings, "data.path", &self.data)?;
-        set(&mut settings, "out", &self.out)?;
-        set(&mut settings, "attention.density", &self.density)?;
-        for (key, flag) in [
-            ("seed", self.seed),
-            ("lora.rank", self.lora),
-            ("train.steps", self.steps),
-            ("train.save_every", self.save_every),
-            ("attention.dense_steps", self.dense_steps),
-        ] {
-            set(&mut settings, key, &flag)?;
-        }
-        self.compute.apply(settings)
-    }
-}
-
-impl Trained {
-    pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings::default();
-        set(&mut settings, "weights", &self.weights)?;
-        self.compute.apply(settings)
-    }
 }
