@@ -1,0 +1,184 @@
+//! The backward pass, one block at a time.
+//!
+//! Burn has no hooks and cannot recompute a block. So each part of the model gets a graph of its
+//! own, cut at its inputs, and is run backward from `sum(output * gradient of the output)`.
+
+use std::collections::BTreeMap;
+
+use burn::module::Module;
+use burn::tensor::{Gradients, Tensor};
+use dsv_dit::{Block, Conditioning, Dit, Rope, SelfAttention, flow_loss};
+
+use crate::Error;
+use crate::batch::Batch;
+use crate::parameters::{gradients, take_gradient, values};
+
+/// The inputs of one part, cut off from whatever computed them.
+struct Leaves {
+    x: Tensor<3>,
+    conditioning: Conditioning,
+}
+
+impl Leaves {
+    /// The conditioning needs a gradient only when the embedding, which made it, trains.
+    fn new(x: Tensor<3>, conditioning: &Conditioning, embedding_trains: bool) -> Self {
+        let cut = |tensor: Tensor<3>| tensor.inner().autodiff();
+        Self {
+            x: cut(x).require_grad(),
+            conditioning: conditioning.map(|tensor| cut(tensor).set_require_grad(embedding_trains)),
+        }
+    }
+
+    /// Returns the gradient of `x`, and adds the conditioning's to `totals`.
+    fn pass_back(&self, found: &mut Gradients, totals: &mut [Option<Tensor<3>>; 3]) -> Tensor<3> {
+        for (total, leaf) in totals.iter_mut().zip(self.conditioning.tensors()) {
+            *total = total
+                .take()
+                .into_iter()
+                .chain(leaf.grad_remove(found))
+                .reduce(Tensor::add);
+        }
+        take_gradient(&self.x, found)
+    }
+}
+
+/// A block's forward pass, with its graph.
+struct Traced {
+    block: Block,
+    leaves: Leaves,
+    output: Tensor<3>,
+}
+
+/// What a block leaves for its backward pass.
+enum Kept {
+    Graph(Box<Traced>),
+    Input(Box<Tensor<3>>),
+}
+
+/// The mean loss and gradients of a step's batches, summed as each part of the model yields its own.
+pub(crate) struct Sums {
+    share: f32,
+    loss: Option<Tensor<1>>,
+    /// By the part's place in the model.
+    parts: BTreeMap<usize, Vec<Tensor<1>>>,
+}
+
+impl Sums {
+    pub fn new(batches: usize) -> Self {
+        Self {
+            share: (batches as f32).recip(),
+            loss: None,
+            parts: BTreeMap::new(),
+        }
+    }
+
+    fn add(&mut self, part: usize, gradients: Vec<Tensor<1>>) {
+        let sums = match self.parts.remove(&part) {
+            Some(sums) => sums
+                .into_iter()
+                .zip(gradients)
+                .map(|(a, b)| a + b)
+                .collect(),
+            None => gradients,
+        };
+        self.parts.insert(part, sums);
+    }
+
+    /// The loss, and the gradients in the order of [`values`].
+    pub fn finish(self) -> (Tensor<1>, Vec<Tensor<1>>) {
+        let gradients = self.parts.into_values().flatten().collect();
+        (self.loss.expect("a step has a batch"), gradients)
+    }
+}
+
+pub(crate) struct Pass<'a> {
+    pub model: &'a Dit,
+    pub rope: &'a Rope,
+    /// Called once for each block, on the way forward.
+    pub attention: &'a dyn SelfAttention,
+    /// Called when a block is recomputed. It must attend as `attention` did, and learn nothing.
+    pub again: &'a dyn SelfAttention,
+    /// The last so many blocks keep their graph, which is gone before most gradients exist. The
+    /// others keep only their input.
+    pub kept_blocks: usize,
+}
+
+impl Pass<'_> {
+    pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<(), Error> {
+        let blocks = self.model.blocks();
+        let embedding_trains = !values(self.model.embedding()).is_empty();
+        let embedding = self.model.embedding().clone().train();
+        let (noisy, text) = (
+            batch.noisy.clone().autodiff(),
+            batch.text.clone().autodiff(),
+        );
+        let (embedded, tracked) = embedding.forward(noisy, &batch.times, text);
+        let conditioning = tracked.map(Tensor::inner);
+        let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
+        let trace = |block: &Block, x, attention| {
+            let (block, leaves) = (block.clone().train(), leaves(x));
+            let output =
+                block.forward(leaves.x.clone(), &leaves.conditioning, self.rope, attention)?;
+            Ok::<_, Error>(Traced {
+                block,
+                leaves,
+                output,
+            })
+        };
+
+        let (mut x, mut kept) = (embedded.clone().inner(), Vec::new());
+        for (index, block) in blocks.iter().enumerate() {
+            if index + self.kept_blocks < blocks.len() {
+                kept.push(Kept::Input(Box::new(x.clone())));
+                x = block.forward(x, &conditioning, self.rope, self.attention)?;
+            } else {
+                let traced = trace(block, x, self.attention)?;
+                x = traced.output.clone().inner();
+                kept.push(Kept::Graph(Box::new(traced)));
+            }
+        }
+
+        let mut totals = [None, None, None];
+        let mut upstream = {
+            let (head, leaves) = (self.model.head().clone().train(), leaves(x));
+            let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
+            let loss = flow_loss(predicted, batch.velocity.clone()) * sums.share;
+            let mut found = loss.backward();
+            sums.loss = sums
+                .loss
+                .take()
+                .into_iter()
+                .chain([loss.inner()])
+                .reduce(Tensor::add);
+            sums.add(blocks.len() + 1, gradients(&head, &mut found));
+            leaves.pass_back(&mut found, &mut totals)
+        };
+
+        for (index, kept) in kept.into_iter().enumerate().rev() {
+            let Traced {
+                block,
+                leaves,
+                output,
+            } = match kept {
+                Kept::Graph(traced) => *traced,
+                Kept::Input(x) => trace(&blocks[index], *x, self.again)?,
+            };
+            let mut found = (output * upstream).sum().backward();
+            upstream = leaves.pass_back(&mut found, &mut totals);
+            sums.add(index + 1, gradients(&block, &mut found));
+        }
+
+        if embedding_trains {
+            let pairs = tracked.tensors().into_iter().zip(totals);
+            let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
+            let mut found = products
+                .fold((embedded * upstream).sum(), Tensor::add)
+                .backward();
+            sums.add(0, gradients(&embedding, &mut found));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;
