@@ -1,0 +1,131 @@
+//! The time and memory of one block's attention under one strategy.
+
+use crate::deal::Load;
+use crate::kernels::{CALL_SECONDS, Kernels};
+use crate::links::Links;
+use crate::traffic::summary_run;
+use crate::{Cluster, Job, Routing, Strategy, Work};
+
+/// Activations are bf16.
+pub(crate) const VALUE_BYTES: f64 = 2.0;
+
+/// Columns of a low-rank key.
+const PREDICTOR_RANK: f64 = 16.0;
+
+/// A strategy laid out on the cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid<'a> {
+    pub job: &'a Job,
+    pub strategy: Strategy,
+    speed: f64,
+    team: Links,
+    lane: Links,
+    /// Tokens of a team.
+    queries: f64,
+    /// Bytes of one token in one head, over the batch.
+    row: f64,
+}
+
+impl<'a> Grid<'a> {
+    pub fn new(job: &'a Job, cluster: &Cluster, strategy: Strategy) -> Self {
+        let links = |count: usize, members: fn(Strategy, usize) -> Vec<usize>| {
+            let in_replica = |first: usize| {
+                let shift = move |set: Vec<usize>| set.iter().map(|rank| first + rank).collect();
+                (0..count).map(move |index| shift(members(strategy, index)))
+            };
+            let firsts = (0..job.gpus).step_by(job.ranks());
+            Links::among(cluster, &firsts.flat_map(in_replica).collect::<Vec<_>>())
+        };
+        Self {
+            job,
+            strategy,
+            speed: cluster.0.gpu.speed,
+            team: links(strategy.sequence_ranks, Strategy::team),
+            lane: links(strategy.head_ranks, Strategy::lane),
+            queries: job.tokens_of(strategy.head_ranks),
+            row: (job.batch * job.model.head_dim) as f64 * VALUE_BYTES,
+        }
+    }
+
+    /// The all-to-alls' seconds in a step for each head of the fullest lane. Each pass moves four
+    /// tensors, and nothing hides them.
+    pub fn seconds_a_head(&self) -> f64 {
+        let foreign = self.job.tokens_of(1) * (self.strategy.head_ranks - 1) as f64;
+        let bytes = 4.0 * foreign * self.row;
+        self.in_a_step([bytes * self.team.spread + self.kernels(false).copy(bytes); 2])
+    }
+
+    /// A lane's seconds in a step, apart from the all-to-alls' bytes.
+    pub fn lane_seconds(&self, load: Load, sparse: bool) -> f64 {
+        let (job, links, kernels) = (self.job, self.lane, self.kernels(sparse));
+        let (keys, teams) = (job.tokens as f64, self.strategy.sequence_ranks as f64);
+        let pairs = job.batch as f64 * self.queries * keys;
+        let work = kernels.attention(pairs * load.density, job.model.head_dim as f64);
+        let (remote, pair) = (keys - self.queries, 2.0 * self.row);
+        let unpacking = kernels.copy(load.heads * keys * pair);
+        let [forward, backward] = match self.strategy.routing {
+            _ if teams == 1.0 => work.map(|work| work + CALL_SECONDS),
+            Routing::Direct => work.map(|work| {
+                let chunks = self.strategy.chunks(job.model.heads) as f64;
+                let bytes = load.reach * remote * pair;
+                let wire = bytes * links.spread + chunks * links.latency;
+                // Local keys hide the first chunk, and each chunk's work hides the next.
+                let far = work * (1.0 - 1.0 / teams);
+                let ends = work.max(wire / chunks + far).max(wire + far / chunks);
+                let packing = kernels.copy(bytes) + unpacking;
+                ends + wire * links.interference + packing + (1.0 + chunks) * CALL_SECONDS
+            }),
+            // On the way back, gradients travel with the keys.
+            Routing::Ring => [(work[0], 1.0), (work[1], 2.0)].map(|(work, tensors)| {
+                let bytes = load.heads * self.queries * pair;
+                let wire = tensors * bytes * links.to_next + links.latency;
+                let step = work / teams + CALL_SECONDS + kernels.copy(bytes);
+                step + (teams - 1.0) * (step.max(wire) + wire * links.interference)
+            }),
+            Routing::AllGather => work.map(|work| {
+                let wire = load.heads * remote * pair * links.spread + links.latency;
+                wire + unpacking + work + CALL_SECONDS
+            }),
+        };
+        let mut choosing = kernels.selection(pairs * load.heads);
+        if sparse && teams > 1.0 {
+            let rows = job.batch as f64 * load.heads * remote / summary_run(job.grain.unit) as f64;
+            choosing += rows * PREDICTOR_RANK * VALUE_BYTES * links.spread + links.latency;
+            choosing += f64::from(self.strategy.routing == Routing::Direct) * links.latency;
+        }
+        self.in_a_step([choosing + forward, backward].map(|pass| pass + 2.0 * self.team.latency))
+    }
+
+    /// The bytes that a lane holds at its peak, beyond the block's own activations.
+    pub fn lane_bytes(&self, load: Load) -> f64 {
+        let (keys, pair) = (self.job.tokens as f64, 2.0 * self.row);
+        let own = load.heads * self.queries * pair;
+        let swapped = f64::from(self.strategy.head_ranks > 1) * 2.0 * own;
+        let routed = match self.strategy.routing {
+            _ if self.strategy.sequence_ranks == 1 => 0.0,
+            Routing::Direct => {
+                let chunk = load.heads / self.strategy.chunks(self.job.model.heads) as f64;
+                (2.0 * load.reach + chunk) * (keys - self.queries) * pair
+            }
+            Routing::Ring => 2.0 * own,
+            Routing::AllGather => load.heads * keys * pair,
+        };
+        let with_gradients = 1.0 + f64::from(self.job.work != Work::Sample);
+        (swapped + routed) * with_gradients
+    }
+
+    fn kernels(&self, sparse: bool) -> Kernels {
+        Kernels {
+            speed: self.speed,
+            unit: sparse.then_some(self.job.grain.unit),
+        }
+    }
+
+    fn in_a_step(&self, [forward, backward]: [f64; 2]) -> f64 {
+        match self.job.work {
+            Work::Train => 2.0 * forward + backward,
+            Work::TrainWithoutRecomputing => forward + backward,
+            Work::Sample => forward,
+        }
+    }
+}

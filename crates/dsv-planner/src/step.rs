@@ -1,0 +1,76 @@
+//! The parts of a step that no plan changes: the other layers, the weights' traffic, and memory.
+
+use crate::cost::VALUE_BYTES;
+use crate::kernels::Kernels;
+use crate::links::Links;
+use crate::{Cluster, Job, Work};
+
+pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
+
+pub(crate) struct Fixed {
+    pub layer_seconds: f64,
+    pub weight_seconds: f64,
+    pub sharded: bool,
+    pub bytes: f64,
+    pub capacity: f64,
+    /// Blocks whose attention holds its memory at the same time.
+    pub live_blocks: f64,
+}
+
+impl Fixed {
+    pub fn new(job: &Job, cluster: &Cluster) -> Self {
+        let model = job.model;
+        let (layers, gpus) = (model.layers as f64, job.gpus as f64);
+        let (width, ffn) = ((model.heads * model.head_dim) as f64, model.ffn_dim as f64);
+        let (batch, text) = (job.batch as f64, model.text_tokens as f64);
+        let tokens = batch * job.tokens_of(1);
+
+        // Six projections and the feed-forward layer see the video; two more see the caption.
+        let (for_video, for_text) = (6.0 * width * width + 2.0 * width * ffn, 2.0 * width * width);
+        let flops = 2.0 * (tokens * (for_video + 2.0 * width * text) + batch * text * for_text);
+        let parameters = layers * (for_video + for_text);
+        let kept = 24.0 * width + 4.0 * ffn;
+        let (passes, values, live_blocks) = match job.work {
+            Work::Train => (4.0, kept + layers * width, 1.0),
+            Work::TrainWithoutRecomputing => (3.0, layers * kept, layers),
+            Work::Sample => (1.0, 6.0 * width + 2.0 * ffn, 1.0),
+        };
+
+        // Training keeps an f32 value, gradient and two moments for each parameter.
+        let training = job.work != Work::Sample;
+        let state = parameters * if training { 16.0 } else { VALUE_BYTES };
+        let capacity = cluster.0.gpu.memory_gib * GIB;
+        let sharded = job.gpus > 1 && job.shard.unwrap_or(state > capacity / 2.0);
+        // Gradients are scattered in f32. Then either their sums are gathered in f32, or the
+        // weights in bf16 for each pass.
+        let (moved, exchanges) = match (training, sharded) {
+            (true, true) => (4.0 + 2.0 * VALUE_BYTES, 3.0),
+            (true, false) => (8.0, 2.0),
+            (false, true) => (VALUE_BYTES, 1.0),
+            (false, false) => (0.0, 0.0),
+        };
+        let links = Links::among(cluster, &[(0..job.gpus).collect()]);
+        let held = match sharded {
+            true => state / gpus + state / layers / 2.0,
+            false => state,
+        };
+        let kernels = Kernels {
+            speed: cluster.0.gpu.speed,
+            unit: None,
+        };
+        Self {
+            layer_seconds: layers * passes * kernels.linear(flops),
+            weight_seconds: parameters * moved * (1.0 - 1.0 / gpus) * links.spread
+                + layers * exchanges * links.latency,
+            sharded,
+            bytes: held + tokens * values * VALUE_BYTES,
+            capacity,
+            live_blocks,
+        }
+    }
+
+    /// The bytes that each block's attention may take.
+    pub fn allowance(&self) -> f64 {
+        (self.capacity - self.bytes) / self.live_blocks
+    }
+}
