@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error};
-use dsv_predictor::{Calibration, Lesson, Observation, Sample};
+use dsv_predictor::{Calibration, HeadProfile, Lesson, Observation, Sample, Shards};
 use dsv_random::Key;
 
+use crate::across::Ranks;
 use crate::config::without_tail;
 use crate::{Mode, SparseAttention, Stage};
 
@@ -44,10 +45,19 @@ impl SparseAttention {
     /// Lets the predictor of `block`, and the profiler, learn from a training batch. Call it once
     /// for each block and batch, and not for recomputed or held-out ones.
     pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
+        self.observe_with(block, [q, k], None)
+    }
+
+    pub(crate) fn observe_with(
+        &self,
+        block: usize,
+        [q, k]: [&Tensor<4>; 2],
+        shards: Option<&dyn Shards>,
+    ) -> Result<(), Error> {
         let (predictor, run, mut pending) =
             (self.predictor(block)?, &self.run, self.run.pending.lock());
         let (config, step) = (&run.config, run.schedule.step);
-        pending.keys = Some(k.dims()[2]);
+        pending.keys = Some(shards.map_or(k.dims()[2], Shards::tokens));
         let profiling = step.is_multiple_of(config.profile_every);
         let learning = self.stage() == Stage::Dense
             || step.is_multiple_of(config.predictor.sparse_learn_every);
@@ -60,17 +70,23 @@ impl SparseAttention {
             .with(step)
             .with(block as u64)
             .with(batch as u64);
-        let draw = if profiling {
-            Sample::for_profiling
-        } else {
-            Sample::for_learning
-        };
-        let sample = draw(&q, &k, run.pattern, key)?;
-        let lesson = predictor.study(&q, &k, &sample)?;
+        let pattern = run.pattern;
+        let sample = match (shards, profiling) {
+            (None, true) => Sample::for_profiling(&q, &k, pattern, key),
+            (None, false) => Sample::for_learning(&q, &k, pattern, key),
+            (Some(shards), true) => Sample::for_profiling_across(&q, &k, pattern, key, shards),
+            (Some(shards), false) => Sample::for_learning_across(&q, &k, pattern, key, shards),
+        }?;
+        let lesson = match shards {
+            None => predictor.study(&q, &k, &sample),
+            Some(shards) => predictor.study_across(&q, &k, &sample, shards),
+        }?;
         if profiling {
-            pending
-                .observations
-                .push((block, Observation::new(&sample, &lesson, &k)?));
+            let observation = match shards {
+                None => Observation::new(&sample, &lesson, &k),
+                Some(shards) => Observation::across(&sample, &lesson, &k, shards),
+            }?;
+            pending.observations.push((block, observation));
         }
         pending.lessons.entry(block).or_default().push(lesson);
         if run.schedule.calibration.is_none() {
@@ -82,11 +98,22 @@ impl SparseAttention {
     /// Ends a training step: updates the predictors and the profile, then the stage, the budgets and
     /// each block's choice of sparse or dense. Call it once after each step of the model's optimiser.
     pub fn end_step(&mut self) -> Result<StepReport, Error> {
-        let pending = std::mem::take(&mut *self.run.pending.lock());
+        self.end_step_with(None)
+    }
+
+    pub(crate) fn end_step_with(&mut self, ranks: Option<&Ranks>) -> Result<StepReport, Error> {
+        let mut pending = std::mem::take(&mut *self.run.pending.lock());
+        let observed = pending.observations.iter();
+        let mut profiles: Vec<_> = observed.map(|(block, it)| (*block, it.read())).collect();
+        if let Some(ranks) = ranks {
+            ranks.average_lessons(pending.lessons.values_mut().flatten().collect())?;
+            let heads = profiles.iter_mut().flat_map(|(_, heads)| heads);
+            ranks.average(heads.flat_map(HeadProfile::values).collect())?;
+        }
         let (stage, density) = (self.stage(), self.mean_density(pending.keys));
         let sparse_blocks = self.run.plan.iter().flatten().count();
         let predictor_loss = self.train_predictors(pending.lessons);
-        let recall = self.update_profile(&pending.observations);
+        let recall = self.update_profile(profiles);
 
         let run = &mut self.run;
         let skill = recall.and(run.schedule.skill(&run.config, run.pattern));
@@ -95,12 +122,11 @@ impl SparseAttention {
             .example
             .filter(|_| run.schedule.needs_calibration(&run.config))
         {
-            run.schedule.calibration = Some(Calibration::measure(
-                &self.predictors[0],
-                &q,
-                &k,
-                run.pattern,
-            )?);
+            let predictor = &self.predictors[0];
+            run.schedule.calibration = Some(match ranks {
+                None => Calibration::measure(predictor, &q, &k, run.pattern),
+                Some(ranks) => ranks.calibrate(predictor, [q, k], pending.keys, run.pattern),
+            }?);
         }
         run.replan();
         Ok(StepReport {
@@ -147,17 +173,16 @@ impl SparseAttention {
     }
 
     /// Returns the mean recall of this step's observations.
-    fn update_profile(&mut self, observations: &[(usize, Observation)]) -> Option<f32> {
+    fn update_profile(&mut self, profiles: Vec<(usize, Vec<HeadProfile>)>) -> Option<f32> {
         let (stage, run, mut recalls) = (self.stage(), &mut self.run, Vec::new());
         let unplanned = if stage == Stage::Dense {
             without_tail(run.config.target(), run.pattern)
         } else {
             Density::FULL
         };
-        for (block, observation) in observations {
-            let heads = observation.read();
+        for (block, heads) in profiles {
             let budget = |head: usize| {
-                run.plan[*block]
+                run.plan[block]
                     .as_ref()
                     .map_or(unplanned, |budgets| budgets[head])
             };
@@ -167,7 +192,7 @@ impl SparseAttention {
                     .enumerate()
                     .map(|(index, head)| head.recall(budget(index))),
             );
-            run.schedule.profile.update(*block, heads);
+            run.schedule.profile.update(block, heads);
         }
         mean(recalls.into_iter())
     }

@@ -26,6 +26,7 @@
 //! # Ok::<(), dsv_attention::Error>(())
 //! ```
 
+mod across;
 mod config;
 mod learning;
 mod module;
@@ -35,8 +36,8 @@ mod window;
 
 use burn::tensor::{Device, Tensor};
 pub use config::{AttentionConfig, Budget, Mode};
-pub use dsv_kernels::{Density, Error, KernelPath, Unit};
-pub use dsv_predictor::{Loss, PredictorConfig};
+pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Unit};
+pub use dsv_predictor::{Loss, PredictorConfig, Shards};
 pub use learning::StepReport;
 pub use module::{Measurement, SparseAttention};
 pub use schedule::Stage;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor};
-use dsv_kernels::{Error, KernelPath, Pattern, Selection};
+use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection};
 use dsv_predictor::{Optimizer, Predictor, Sample};
 use dsv_random::Key;
 
@@ -36,8 +36,11 @@ pub(crate) struct Run {
     pub pending: Shared<Pending>,
     positions: Arc<[[u32; 3]]>,
     /// The window for the sizes last seen.
-    window: Shared<Option<([usize; 4], Selection)>>,
+    window: Shared<Option<(Scope, Selection)>>,
 }
+
+/// `[batch, heads, queries, keys]`, and the queries' groups when they are not the whole sequence.
+type Scope = ([usize; 4], Option<Vec<usize>>);
 
 /// What `&self` methods may change. A clone of the module shares it.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +53,10 @@ impl<T> Shared<T> {
 }
 
 impl Run {
+    pub fn measuring_key(&self, block: usize) -> Key {
+        Key::new(self.seed, "measured groups").with(block as u64)
+    }
+
     pub fn replan(&mut self) {
         self.plan = self.schedule.plan(&self.config, self.pattern, self.heads);
     }
@@ -145,7 +152,7 @@ impl SparseAttention {
                 density: 1.0,
             });
         };
-        let key = Key::new(self.run.seed, "measured groups").with(block as u64);
+        let key = self.run.measuring_key(block);
         let recall = Sample::for_profiling(&q, &k, self.run.pattern, key)?.recall(&selection)?;
         Ok(Measurement {
             recall,
@@ -192,7 +199,8 @@ impl SparseAttention {
         })
     }
 
-    fn dtype(&self, x: &Tensor<4>) -> DType {
+    /// The type that attention computes in on the device of `x`.
+    pub fn dtype(&self, x: &Tensor<4>) -> DType {
         if self.run.config.tensor_cores {
             KernelPath::fastest(&x.device()).dtype()
         } else {
@@ -213,17 +221,24 @@ impl SparseAttention {
         if run.config.mode == Mode::Dsv {
             return predictor.select(q, k, run.pattern, budgets).map(Some);
         }
-        let ([batch, heads, queries, _], mut cached) = (q.dims(), run.window.lock());
+        let [batch, heads, queries, _] = q.dims();
         let sizes = [batch, heads, queries, k.dims()[2]];
-        if cached
-            .as_ref()
-            .is_none_or(|(made_for, _)| *made_for != sizes)
-        {
-            *cached = Some((
-                sizes,
-                window::nearest(&run.positions, run.pattern, budgets[0], sizes, &q.device())?,
-            ));
+        self.window((sizes, None), budgets[0], &q.device())
+            .map(Some)
+    }
+
+    pub(crate) fn window(
+        &self,
+        scope: Scope,
+        budget: Density,
+        device: &Device,
+    ) -> Result<Selection, Error> {
+        let (run, mut cached) = (&self.run, self.run.window.lock());
+        if let Some((_, selection)) = cached.as_ref().filter(|(made_for, _)| *made_for == scope) {
+            return Ok(selection.clone());
         }
-        Ok(cached.as_ref().map(|(_, selection)| selection.clone()))
+        let (sizes, groups) = (scope.0, scope.1.as_deref());
+        let made = window::nearest(&run.positions, run.pattern, budget, sizes, groups, device)?;
+        Ok(cached.insert((scope, made)).1.clone())
     }
 }

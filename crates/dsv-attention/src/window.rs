@@ -4,15 +4,18 @@ use burn::tensor::Device;
 use dsv_kernels::{Density, Error, Pattern, Selection};
 
 /// The selection for `[batch, heads, queries, keys]`, the same in every head. `positions` has each
-/// token's frame, row and column; when it is empty, the sequence is taken as a line.
+/// token's frame, row and column; when it is empty, the sequence is taken as a line. The queries
+/// are the whole sequence, or the `groups` of it that a rank holds.
 pub(crate) fn nearest(
     positions: &[[u32; 3]],
     pattern: Pattern,
     budget: Density,
     sizes: [usize; 4],
+    groups: Option<&[usize]>,
     device: &Device,
 ) -> Result<Selection, Error> {
-    let [.., queries, keys] = sizes;
+    let keys = sizes[3];
+    let queries = groups.map_or(sizes[2], |_| keys);
     if !positions.is_empty() && [queries, keys] != [positions.len(); 2] {
         return Err(Error::Shape(format!(
             "the window has positions for {} tokens, but there are {queries} queries and {keys} keys",
@@ -51,9 +54,10 @@ pub(crate) fn nearest(
         }
         order[..count].to_vec()
     };
-    let lists: Vec<_> = centres(queries, pattern.group())
-        .into_iter()
-        .map(around)
-        .collect();
+    let all = centres(queries, pattern.group());
+    let lists: Vec<_> = match groups {
+        Some(groups) => groups.iter().map(|&group| around(all[group])).collect(),
+        None => all.into_iter().map(around).collect(),
+    };
     Selection::from_lists(pattern, sizes, device, |_, _, group| lists[group].clone())
 }

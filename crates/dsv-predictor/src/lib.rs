@@ -5,6 +5,7 @@
 //! - A [`Profile`] keeps each head's sparsity and the recall that its predictor reaches.
 //! - [`share_density`] and [`HeadProfile::density_for`] turn profiles into budgets.
 //! - A [`Calibration`] tells the dispatcher when sparse attention is the faster kind.
+//! - The methods that end in `_across` do the same when [`Shards`] of the sequence lie on other ranks.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -34,6 +35,8 @@ mod optimizer;
 mod predictor;
 mod profile;
 mod sample;
+mod sharded;
+mod shards;
 #[cfg(test)]
 mod tests;
 
@@ -44,3 +47,4 @@ pub use optimizer::Optimizer;
 pub use predictor::{Predictor, PredictorConfig};
 pub use profile::{HeadProfile, Observation, Profile};
 pub use sample::Sample;
+pub use shards::Shards;

@@ -60,7 +60,11 @@ impl Predictor {
         let predicted = unit_scores(low_queries, low_keys, k.dims()[2], sample);
         let loss = match self.loss {
             Loss::Kl => divergence(sample.mass.clone().autodiff(), predicted.clone()),
-            Loss::Cosine => cosine_loss(&weights, sample.queries.clone(), keys),
+            Loss::Cosine => {
+                let rows = keys.dims()[2] as f32;
+                let gram = keys.clone().swap_dims(2, 3).matmul(keys) / rows;
+                cosine_loss(&weights, sample.queries.clone(), gram)
+            }
         };
         let gradient = weights
             .grad_remove(&mut loss.backward())
@@ -74,7 +78,7 @@ impl Predictor {
 }
 
 /// The selection kernel's scores, for the sampled groups alone and differentiable.
-fn unit_scores(
+pub(crate) fn unit_scores(
     low_queries: Tensor<4>,
     low_keys: Tensor<4>,
     keys: usize,
@@ -104,17 +108,16 @@ fn unit_scores(
         .reshape([batch, heads, groups, units])
 }
 
-fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
+pub(crate) fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
     (truth.clone() * ((truth + TINY).log() - (predicted + TINY).log()))
         .sum_dim(3)
         .mean()
 }
 
 /// A query's true scores are K·t and its predicted ones K·p, for two short vectors t and p. So
-/// their products come from KᵀK, and no row of scores is formed.
-fn cosine_loss(weights: &Tensor<4>, queries: Tensor<4>, keys: Tensor<4>) -> Tensor<1> {
-    let ([.., head_dim, rank], rows) = (weights.dims(), keys.dims()[2]);
-    let gram = (keys.clone().swap_dims(2, 3).matmul(keys) / rows as f32).autodiff();
+/// their products come from `gram`, the mean of kᵀk, and no row of scores is formed.
+pub(crate) fn cosine_loss(weights: &Tensor<4>, queries: Tensor<4>, gram: Tensor<4>) -> Tensor<1> {
+    let ([.., head_dim, rank], gram) = (weights.dims(), gram.autodiff());
     let [of_queries, of_keys] = [0, 1].map(|side| weights.clone().narrow(0, side, 1));
     let queries = queries.autodiff();
     let truth = queries.clone() / (head_dim as f32).sqrt();

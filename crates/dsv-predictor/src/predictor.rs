@@ -113,12 +113,7 @@ impl Predictor {
     ) -> Result<Selection, Error> {
         let (queries, keys) = self.summarise(q, k, pattern)?;
         let (low_queries, low_keys) = project(&self.weights(), queries.rows(), keys.rows());
-        // A model in bf16 is scored in bf16 too, which takes the selection to the tensor cores.
-        let dtype = if q.dtype() == DType::BF16 {
-            DType::BF16
-        } else {
-            DType::F32
-        };
+        let dtype = scoring_type(q);
         dsv_kernels::select(
             &queries.with_rows(low_queries.cast(dtype))?,
             &keys.with_rows(low_keys.cast(dtype))?,
@@ -143,6 +138,21 @@ impl Predictor {
         }
         self.weights = Param::initialized(self.weights.id, weights.inner());
         Ok(())
+    }
+
+    /// The predictor of some of the heads, in the order given.
+    pub fn of_heads(&self, heads: &[usize]) -> Result<Self, Error> {
+        let all = self.weights.dims()[1];
+        if heads.is_empty() || heads.iter().any(|&head| head >= all) {
+            return Err(Error::Shape(format!(
+                "{heads:?} are not among the predictor's {all} heads"
+            )));
+        }
+        let weights = rows_at(self.weights().swap_dims(1, 2), heads.iter().copied());
+        Ok(Self {
+            weights: Param::initialized(self.weights.id, weights.swap_dims(1, 2)),
+            loss: self.loss,
+        })
     }
 
     /// The rows that stand for the groups and for the keys, before they are projected.
@@ -174,6 +184,15 @@ impl Predictor {
             }
         };
         Ok((queries, Summary::means(k, key_run(pattern))?))
+    }
+}
+
+/// A model in bf16 is scored in bf16 too, which takes the selection to the tensor cores.
+pub(crate) fn scoring_type(q: &Tensor<4>) -> DType {
+    if q.dtype() == DType::BF16 {
+        DType::BF16
+    } else {
+        DType::F32
     }
 }
 

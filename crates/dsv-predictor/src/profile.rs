@@ -5,7 +5,8 @@ use dsv_kernels::{Density, Error, critical_keys};
 use serde::{Deserialize, Serialize};
 
 use crate::sample::rows_at;
-use crate::{Lesson, Sample};
+use crate::shards::critical_keys_across;
+use crate::{Lesson, Sample, Shards};
 
 /// The densities at which recall is kept; between them it is interpolated.
 pub(crate) const GRID: [f32; 12] = [
@@ -36,6 +37,29 @@ pub struct Observation {
 impl Observation {
     /// Sets a lesson's prediction beside its sample's truth, and counts critical keys.
     pub fn new(sample: &Sample, lesson: &Lesson, k: &Tensor<4>) -> Result<Self, Error> {
+        Self::counting(sample, lesson, k.dims()[2], |queries| {
+            critical_keys(queries, k, CRITICAL_MASS)
+        })
+    }
+
+    /// [`new`](Self::new), with this rank's `k`. Every rank gets the same observation.
+    pub fn across(
+        sample: &Sample,
+        lesson: &Lesson,
+        k: &Tensor<4>,
+        shards: &dyn Shards,
+    ) -> Result<Self, Error> {
+        Self::counting(sample, lesson, shards.tokens(), |queries| {
+            critical_keys_across(queries, k, CRITICAL_MASS, shards)
+        })
+    }
+
+    fn counting(
+        sample: &Sample,
+        lesson: &Lesson,
+        keys: usize,
+        critical: impl FnOnce(&Tensor<4>) -> Result<Tensor<3>, Error>,
+    ) -> Result<Self, Error> {
         let count = sample.queries.dims()[2];
         let queries = rows_at(
             sample.queries.clone(),
@@ -44,8 +68,8 @@ impl Observation {
         Ok(Self {
             mass: sample.mass.clone(),
             predicted: lesson.predicted.clone(),
-            critical: critical_keys(&queries, k, CRITICAL_MASS)?,
-            keys: k.dims()[2],
+            critical: critical(&queries)?,
+            keys,
             unit: sample.pattern.unit().keys(),
         })
     }
@@ -135,7 +159,8 @@ impl HeadProfile {
         Density::saturating(interpolate(&self.recall, &GRID, mass))
     }
 
-    fn values(&mut self) -> impl Iterator<Item = &mut f32> {
+    /// Every measured number. The mean of each over batches is the profile of them all.
+    pub fn values(&mut self) -> impl Iterator<Item = &mut f32> {
         self.recall
             .iter_mut()
             .chain(&mut self.best)

@@ -9,6 +9,9 @@ const THINNING: usize = 16;
 
 const MAX_GROUPS: usize = 4;
 
+/// The most queries of a group that a sample for learning holds.
+pub(crate) const LEARNING_QUERIES: usize = 32;
+
 /// A few random groups, and the true mean attention of some of their queries on each unit of keys.
 #[derive(Clone, Debug)]
 pub struct Sample {
@@ -28,7 +31,7 @@ impl Sample {
         pattern: Pattern,
         key: Key,
     ) -> Result<Self, Error> {
-        Self::draw(q, k, pattern, key, 32)
+        Self::draw(q, k, pattern, key, LEARNING_QUERIES)
     }
 
     /// Whole groups where the sequence is long enough, since noise flatters the best possible recall.
@@ -52,19 +55,9 @@ impl Sample {
         if tokens == 0 {
             return Err(Error::Shape("there are no queries to sample".into()));
         }
-        // The ragged last group is drawn only when it is the only one.
-        let (size, allowed) = (pattern.group().min(tokens), (tokens / THINNING).max(1));
-        let each = 1 << wanted.min(allowed).min(size).ilog2();
-        let mut groups = key.permutation(tokens / size);
-        groups.truncate((allowed / each).min(MAX_GROUPS));
-        // One query from each stretch of a group covers it evenly.
-        let stretch = size / each;
-        let rows = groups.iter().flat_map(|&group| {
-            (0..each).map(move |i| {
-                group * size + i * stretch + key.with(group as u64).below(i as u64, stretch)
-            })
-        });
-        let queries = rows_at(q.clone(), rows).cast(DType::F32);
+        let (groups, rows) = choose(tokens, pattern, key, wanted);
+        let each = rows.len() / groups.len();
+        let queries = rows_at(q.clone(), rows.into_iter()).cast(DType::F32);
         let pool = each.min(MAX_PROXIES);
         let mass = attention_mass(&queries, k, pool, pattern.unit())?;
         let (count, units) = (groups.len(), mass.dims()[3]);
@@ -83,11 +76,23 @@ impl Sample {
     /// The mean share of the sampled attention that falls on the keys of `selection`, which must be
     /// for the same tensors and pattern. The tail is not counted.
     pub fn recall(&self, selection: &Selection) -> Result<f32, Error> {
+        self.recall_of(selection, Some)
+    }
+
+    /// The part of the recall from the groups that `place` finds in `selection`.
+    pub(crate) fn recall_of(
+        &self,
+        selection: &Selection,
+        place: impl Fn(usize) -> Option<usize>,
+    ) -> Result<f32, Error> {
         let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists()?);
         let mass: Vec<f32> = self.mass.to_data().iter().collect();
         let (mut recalled, groups) = (0.0, lists.len() / (batch * heads));
         for (line, mass) in mass.chunks(units).enumerate() {
-            let list = lists.get(line / count * groups + self.groups[line % count]);
+            let Some(group) = place(self.groups[line % count]) else {
+                continue;
+            };
+            let list = lists.get(line / count * groups + group);
             let held =
                 list.and_then(|list| list.iter().map(|&unit| mass.get(unit)).sum::<Option<f32>>());
             recalled += held.ok_or_else(|| {
@@ -96,6 +101,29 @@ impl Sample {
         }
         Ok(recalled / (batch * heads * count) as f32)
     }
+}
+
+/// A sample's groups, and up to `wanted` tokens of each.
+pub(crate) fn choose(
+    tokens: usize,
+    pattern: Pattern,
+    key: Key,
+    wanted: usize,
+) -> (Vec<usize>, Vec<usize>) {
+    // The ragged last group is drawn only when it is the only one.
+    let (size, allowed) = (pattern.group().min(tokens), (tokens / THINNING).max(1));
+    let each = 1 << wanted.min(allowed).min(size).ilog2();
+    let mut groups = key.permutation(tokens / size);
+    groups.truncate((allowed / each).min(MAX_GROUPS));
+    // One query from each stretch of a group covers it evenly.
+    let stretch = size / each;
+    let rows = groups.iter().flat_map(|&group| {
+        (0..each).map(move |i| {
+            group * size + i * stretch + key.with(group as u64).below(i as u64, stretch)
+        })
+    });
+    let rows = rows.collect();
+    (groups, rows)
 }
 
 /// Some tokens of `x`, outside autodiff.
