@@ -30,8 +30,10 @@ pub enum Layout {
 pub struct Placement {
     tokens: usize,
     span: usize,
-    ranks: usize,
+    /// For each span.
     owners: Vec<usize>,
+    /// For each rank, its spans.
+    spans: Vec<Vec<usize>>,
 }
 
 /// A span's index, and its mean frame, row and column.
@@ -50,12 +52,8 @@ impl Placement {
                  ranks; use at most {spans}, or a longer sequence"
             )));
         }
-        Ok(Self {
-            tokens,
-            span,
-            ranks,
-            owners: (0..spans).map(|index| ranks * index / spans).collect(),
-        })
+        let owners = (0..spans).map(|index| ranks * index / spans);
+        Ok(Self::of_owners(tokens, span, ranks, owners.collect()))
     }
 
     /// `positions` has each token's frame, row and column. Ranks' shares differ by a span at most.
@@ -65,13 +63,13 @@ impl Placement {
         ranks: usize,
         layout: Layout,
     ) -> Result<Self, Error> {
-        let mut placement = Self::runs(positions.len(), span, ranks)?;
+        let in_turn = Self::runs(positions.len(), span, ranks)?.owners;
         let centre = |members: &[[u32; 3]]| {
             let sum = |axis: usize| members.iter().map(|at| f64::from(at[axis])).sum::<f64>();
             [0, 1, 2].map(|axis| sum(axis) / members.len() as f64)
         };
         let mut centres: Vec<Centre> = positions.chunks(span).map(centre).enumerate().collect();
-        let in_turn = placement.owners.clone();
+        let mut owners = vec![0; in_turn.len()];
         match layout {
             Layout::Runs => {}
             Layout::Frames => sort(&mut centres, [0, 1, 2]),
@@ -79,9 +77,9 @@ impl Placement {
             Layout::Patches => bisect(&mut centres, &in_turn),
         }
         for ((index, _), owner) in centres.into_iter().zip(in_turn) {
-            placement.owners[index] = owner;
+            owners[index] = owner;
         }
-        Ok(placement)
+        Ok(Self::of_owners(positions.len(), span, ranks, owners))
     }
 
     /// Tokens in the whole sequence.
@@ -96,7 +94,7 @@ impl Placement {
 
     /// Ranks that share the sequence.
     pub fn ranks(&self) -> usize {
-        self.ranks
+        self.spans.len()
     }
 
     /// The rank that holds `token`.
@@ -119,18 +117,33 @@ impl Placement {
     }
 
     /// The placement among the teams of `strategy`, once each has pooled its ranks' tokens.
+    /// The strategy must be for this many ranks.
     #[must_use]
     pub fn among_teams(&self, strategy: Strategy) -> Self {
         let teams = self.owners.iter().map(|&rank| strategy.place(rank).0);
+        Self::of_owners(
+            self.tokens,
+            self.span,
+            strategy.sequence_ranks,
+            teams.collect(),
+        )
+    }
+
+    fn of_owners(tokens: usize, span: usize, ranks: usize, owners: Vec<usize>) -> Self {
+        let mut spans = vec![Vec::new(); ranks];
+        for (index, &owner) in owners.iter().enumerate() {
+            spans[owner].push(index);
+        }
         Self {
-            ranks: strategy.sequence_ranks,
-            owners: teams.collect(),
-            ..*self
+            tokens,
+            span,
+            owners,
+            spans,
         }
     }
 
     fn spans_of(&self, rank: usize) -> impl Iterator<Item = usize> + '_ {
-        (0..self.owners.len()).filter(move |&index| self.owners[index] == rank)
+        self.spans.get(rank).into_iter().flatten().copied()
     }
 }
 

@@ -1,0 +1,232 @@
+//! Demand-directed routing. Ranks swap masks of what they selected, and owners send only that, in
+//! chunks of heads. All chunks set out before any attention starts; local keys are attended to
+//! first, then each chunk as it arrives. In the backward pass each chunk's gradients set out as soon
+//! as they exist, and the local keys come last.
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Tensor};
+use dsv_kernels::{Attended, Selection};
+use dsv_planner::Kind;
+
+use super::partial::{attend_part, merge, of_heads, part_gradients};
+use super::route::{Parcel, Route};
+use super::{Lane, Lists, Pass, pack, unpack};
+use crate::Error;
+use crate::group::Incoming;
+use crate::tensors::{Form, divide};
+
+/// The other ranks of a lane. Every list below has an entry for each, in this order.
+struct Peers {
+    lane: Lane,
+    form: Form,
+    /// The one with the sequence's short last span comes last, as the kernels need.
+    ranks: Vec<usize>,
+}
+
+/// Some heads' traffic with the peers.
+struct Chunk {
+    heads: Range<usize>,
+    incoming: Vec<Route>,
+    outgoing: Vec<Route>,
+    /// Among the peers' keys.
+    selection: Option<Selection>,
+    /// What came, kept so that it need not come again for the backward pass.
+    received: Vec<Parcel>,
+}
+
+pub(super) fn attend(
+    lane: Lane,
+    [q, k, v]: [Tensor<4>; 3],
+    selection: Option<Selection>,
+    chunks: usize,
+) -> Result<Pass, Error> {
+    let (peers, keys) = (Peers::new(lane, &q), Tensor::cat(vec![k, v], 3));
+    let lists = selection.map(|it| Lists::read(&it, &q)).transpose()?;
+    let mut chunks = peers.chunks(lists.as_ref(), keys.dims(), chunks)?;
+    let (own, all) = ([peers.lane.group.rank()], 0..q.dims()[1]);
+    let local = lists.map(|lists| lists.among(all, &peers.lane.placement, &own));
+    let local = local.transpose()?;
+
+    let mut arriving = Vec::new();
+    for chunk in &chunks {
+        let (keys, mut means) = (chunk.of(&keys), None);
+        let parcels = chunk
+            .outgoing
+            .iter()
+            .map(|it| it.pack_keys(&keys, &mut means));
+        let parcels = parcels.collect::<Result<_, _>>()?;
+        arriving.push(peers.send([Kind::Keys, Kind::Tail], parcels, &chunk.incoming)?);
+    }
+    let near = attend_part(q.clone(), keys.clone(), local.as_ref())?;
+    let (mut outputs, mut sums) = (Vec::new(), Vec::new());
+    for (chunk, arriving) in chunks.iter_mut().zip(arriving) {
+        chunk.received = peers.receive(arriving)?;
+        let far = attend_part(
+            chunk.of(&q),
+            chunk.keys(&peers.form),
+            chunk.selection.as_ref(),
+        )?;
+        let merged = merge(of_heads(&near, &chunk.heads), far);
+        outputs.push(merged.output.cast(q.dtype()));
+        sums.push(merged.log_sum_exp);
+    }
+    let whole = Attended::new(Tensor::cat(outputs, 1), Tensor::cat(sums, 1));
+    let output = whole.output.clone();
+
+    let pullback = move |gradient: Tensor<4>| {
+        let (mut far_queries, mut returning) = (Vec::new(), Vec::new());
+        for chunk in &chunks {
+            let (of_queries, of_keys) = part_gradients(
+                chunk.of(&q),
+                chunk.keys(&peers.form),
+                chunk.selection.as_ref(),
+                of_heads(&whole, &chunk.heads),
+                chunk.of(&gradient),
+            )?;
+            let counts = peers.ranks.iter().map(|&it| peers.lane.placement.count(it));
+            let parts = of_keys.split_with_sizes(counts.collect(), 2);
+            let parts = chunk.incoming.iter().zip(&parts);
+            let parcels = parts
+                .map(|(route, part)| route.pack_gradient(part))
+                .collect();
+            let kinds = [Kind::KeyGradients, Kind::TailGradients];
+            returning.push(peers.send(kinds, parcels, &chunk.outgoing)?);
+            far_queries.push(of_queries);
+        }
+        let (of_queries, of_keys) = part_gradients(
+            q.clone(),
+            keys.clone(),
+            local.as_ref(),
+            whole.clone(),
+            gradient,
+        )?;
+        let mut totals = Vec::new();
+        for (chunk, returning) in chunks.iter().zip(returning) {
+            let mut total = chunk.of(&of_keys).cast(DType::F32);
+            for (route, parcel) in chunk.outgoing.iter().zip(peers.receive(returning)?) {
+                total = total + route.unpack(parcel, &peers.form).cast(DType::F32);
+            }
+            totals.push(total.cast(q.dtype()));
+        }
+        let [k, v] = divide(Tensor::cat(totals, 1), 3);
+        Ok([of_queries + Tensor::cat(far_queries, 1), k, v])
+    };
+    Ok((output, Box::new(pullback)))
+}
+
+impl Chunk {
+    fn of(&self, x: &Tensor<4>) -> Tensor<4> {
+        x.clone().narrow(1, self.heads.start, self.heads.len())
+    }
+
+    /// The peers' keys, end to end, with stand-ins or zeros for those that stayed home.
+    fn keys(&self, form: &Form) -> Tensor<4> {
+        let parts = self.incoming.iter().zip(&self.received);
+        let parts = parts.map(|(route, parcel)| route.unpack(parcel.clone(), form));
+        Tensor::cat(parts.collect(), 2)
+    }
+}
+
+impl Peers {
+    fn new(lane: Lane, like: &Tensor<4>) -> Self {
+        let last = lane.placement.owner(lane.placement.tokens() - 1);
+        let others = (0..lane.group.ranks()).filter(|&rank| rank != lane.group.rank());
+        let mut ranks: Vec<usize> = others.collect();
+        ranks.sort_by_key(|&rank| rank == last);
+        let form = Form::of(like);
+        Self { lane, form, ranks }
+    }
+
+    /// For each peer, what this rank wants of it and what it wants of this rank: a flag for each
+    /// of the owner's units, in each line.
+    fn swap_demands(&self, lists: &Lists) -> Result<Vec<[Vec<bool>; 2]>, Error> {
+        let Lane {
+            group, placement, ..
+        } = &self.lane;
+        let (unions, unit) = (
+            lists.unions(placement.tokens()),
+            lists.pattern.unit().keys(),
+        );
+        let of_owner = |owner: usize| -> Vec<bool> {
+            let held = placement.held(owner, unit);
+            let lines = unions.iter();
+            lines
+                .flat_map(|union| held.iter().map(|&at| union[at]))
+                .collect()
+        };
+        let mut wanted: Vec<_> = (0..group.ranks()).map(of_owner).collect();
+        let masks = group.swap_bytes(Kind::Demands, wanted.iter().map(|it| pack(it)).collect())?;
+        let len = wanted[group.rank()].len();
+        let both = |&peer: &usize| {
+            Ok([
+                std::mem::take(&mut wanted[peer]),
+                unpack(&masks[peer], len, peer)?,
+            ])
+        };
+        self.ranks.iter().map(both).collect()
+    }
+
+    /// Cuts the heads of this rank's keys into at most `count` chunks, and routes each.
+    fn chunks(
+        &self,
+        lists: Option<&Lists>,
+        [batch, all_heads, own, width]: [usize; 4],
+        count: usize,
+    ) -> Result<Vec<Chunk>, Error> {
+        let demands = lists.map(|lists| self.swap_demands(lists)).transpose()?;
+        let (placement, count) = (&self.lane.placement, count.min(all_heads));
+        let chunk = |index: usize| {
+            let start = |index: usize| (all_heads * index).div_ceil(count);
+            let heads = start(index)..start(index + 1);
+            let route = |at: usize, side: usize| {
+                let tokens = [placement.count(self.ranks[at]), own][side];
+                let shape = [batch, heads.len(), tokens, width];
+                let Some((lists, demands)) = lists.zip(demands.as_ref()) else {
+                    return Route::whole(shape);
+                };
+                let lines = demands[at][side]
+                    .chunks(lists.pattern.units(tokens))
+                    .enumerate();
+                let lines = lines.filter(|(line, _)| heads.contains(&(line % all_heads)));
+                let wanted: Vec<_> = lines.map(|(_, flags)| flags).collect();
+                Route::new(shape, &wanted, lists.pattern, &self.form.device)
+            };
+            let routes = |side| (0..self.ranks.len()).map(|at| route(at, side)).collect();
+            let selection = lists.map(|it| it.among(heads.clone(), placement, &self.ranks));
+            Ok(Chunk {
+                incoming: routes(0),
+                outgoing: routes(1),
+                selection: selection.transpose()?,
+                received: Vec::new(),
+                heads,
+            })
+        };
+        (0..count).map(chunk).collect()
+    }
+
+    /// Begins to send `parcels`, and to receive those of the `expected` routes.
+    fn send(
+        &self,
+        kinds: [Kind; 2],
+        mut parcels: Vec<Parcel>,
+        expected: &[Route],
+    ) -> Result<[Incoming<2>; 2], Error> {
+        let group = &self.lane.group;
+        let mut start = |side: usize| {
+            let (mut parts, mut shapes) = (vec![None; group.ranks()], vec![[0; 2]; group.ranks()]);
+            for (at, &peer) in self.ranks.iter().enumerate() {
+                (parts[peer], shapes[peer]) =
+                    (parcels[at][side].take(), expected[at].shapes()[side]);
+            }
+            group.start(kinds[side], &self.form, parts, |peer| shapes[peer])
+        };
+        Ok([start(0)?, start(1)?])
+    }
+
+    fn receive(&self, [rows, stand_ins]: [Incoming<2>; 2]) -> Result<Vec<Parcel>, Error> {
+        let (mut rows, mut stand_ins) = (rows.wait()?, stand_ins.wait()?);
+        let parcel = |&peer: &usize| [rows[peer].take(), stand_ins[peer].take()];
+        Ok(self.ranks.iter().map(parcel).collect())
+    }
+}

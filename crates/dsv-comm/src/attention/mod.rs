@@ -1,0 +1,165 @@
+//! One block's attention across ranks: a team swaps tokens for heads, each lane attends to its
+//! heads by one of three routings, and the team swaps back.
+
+mod direct;
+mod lane;
+mod mask;
+mod partial;
+mod ring;
+mod route;
+mod team;
+
+use burn::tensor::Tensor;
+use dsv_kernels::{Pattern, Selection, backward, forward};
+use dsv_planner::{BlockPlan, Grain, Kind, Placement, Routing};
+pub(crate) use lane::Lane;
+pub(crate) use mask::{pack, unpack};
+pub(crate) use partial::Lists;
+use team::Team;
+
+use crate::node::{Pullback, attach};
+use crate::tensors::divide;
+use crate::{Error, Group};
+
+/// An output, and the way back to the gradients of Q, K and V.
+type Pass = (Tensor<4>, Pullback<3>);
+
+/// Differentiable attention over a sequence that the ranks of `group` share.
+///
+/// `q`, `k`, `v` and the result are `[batch, heads, tokens, head_dim]`, with the tokens that
+/// `placement` gives this rank. A `selection` is for the whole sequence, and the same on all ranks.
+pub fn attention(
+    group: &Group,
+    placement: &Placement,
+    plan: &BlockPlan,
+    [q, k, v]: [Tensor<4>; 3],
+    selection: Option<&Selection>,
+) -> Result<Tensor<4>, Error> {
+    let [batch, all_heads, ..] = q.dims();
+    attend(group, placement, plan, [q, k, v], |heads, [q, _], lane| {
+        let Some(selection) = selection else {
+            return Ok(None);
+        };
+        let (pattern, lists) = (selection.pattern(), selection.to_lists()?);
+        let groups = pattern.groups(placement.tokens());
+        grain(pattern).check(placement.span())?;
+        if lists.len() != batch * all_heads * groups {
+            return Err(Error::Invalid(format!(
+                "the selection is not for {batch} x {all_heads} heads of {} tokens",
+                placement.tokens()
+            )));
+        }
+        let own = lane.placement.held(lane.group.rank(), pattern.group());
+        let sizes = [batch, heads.len(), q.dims()[2], placement.tokens()];
+        let list = |item: usize, head: usize, group: usize| {
+            lists[(item * all_heads + heads[head]) * groups + own[group]].clone()
+        };
+        Ok(Some(Selection::from_lists(
+            pattern,
+            sizes,
+            &q.device(),
+            list,
+        )?))
+    })
+}
+
+pub(crate) fn grain(pattern: Pattern) -> Grain {
+    Grain::new(pattern.group(), pattern.unit().keys(), pattern.tail())
+}
+
+/// `select` gets this rank's heads with their Q and K, once the team has swapped.
+pub(crate) fn attend(
+    group: &Group,
+    placement: &Placement,
+    plan: &BlockPlan,
+    inputs: [Tensor<4>; 3],
+    select: impl FnOnce(&[usize], [&Tensor<4>; 2], &Lane) -> Result<Option<Selection>, Error>,
+) -> Result<Tensor<4>, Error> {
+    check(group, placement, &inputs.each_ref())?;
+    plan.check(group.ranks(), inputs[0].dims()[1])?;
+    let (strategy, (_, lane)) = (plan.strategy, plan.strategy.place(group.rank()));
+    let (team, heads) = (
+        Team::new(group, placement, plan, &inputs[0])?,
+        &plan.heads[lane],
+    );
+    let lane = Lane {
+        group: group.subgroup(&strategy.lane(lane))?,
+        placement: placement.among_teams(strategy),
+        kind: Kind::Summaries,
+    };
+    let chunks = strategy.chunks(inputs[0].dims()[1]);
+    let within_lane = |[q, k, v]: [Tensor<4>; 3]| {
+        let selection = select(heads, [&q, &k], &lane)?;
+        match strategy.routing {
+            _ if strategy.sequence_ranks == 1 => alone([q, k, v], selection),
+            Routing::Direct => direct::attend(lane, [q, k, v], selection, chunks),
+            Routing::Ring => ring::attend(lane, [q, k, v], selection),
+            Routing::AllGather => gathered(lane, [q, k, v], selection),
+        }
+    };
+    let swapped = team.to_heads(inputs.clone().map(Tensor::inner))?;
+    let (output, pullback) = swapped.map(within_lane).transpose()?.unzip();
+    let [output] = team.to_tokens(output.map(|output| [output]))?;
+    let pullback: Pullback<3> = Box::new(move |gradient| {
+        let swapped = team.to_heads([gradient])?.zip(pullback.as_ref());
+        let gradients = swapped.map(|([gradient], pullback)| pullback(gradient));
+        team.to_tokens(gradients.transpose()?)
+    });
+    Ok(attach(group, inputs, output, pullback))
+}
+
+/// Refuses tensors that are not all this rank's tokens, in one shape and type.
+pub(crate) fn check(
+    group: &Group,
+    placement: &Placement,
+    tensors: &[&Tensor<4>],
+) -> Result<(), Error> {
+    let (rank, first) = (group.rank(), tensors[0]);
+    let (shape, held) = (first.dims(), placement.count(rank));
+    let alike = |x: &&Tensor<4>| x.dims() == shape && x.dtype() == first.dtype();
+    if placement.ranks() != group.ranks() {
+        return Err(Error::Invalid(format!(
+            "the tokens are placed on {} ranks, but the group has {}",
+            placement.ranks(),
+            group.ranks()
+        )));
+    }
+    if shape[2] != held || shape.contains(&0) || !tensors.iter().all(alike) {
+        let found: Vec<_> = tensors.iter().map(|x| (x.dims(), x.dtype())).collect();
+        return Err(Error::Invalid(format!(
+            "rank {rank} needs tensors of one type and shape [batch, heads, {held}, head_dim], \
+             not {found:?}"
+        )));
+    }
+    Ok(())
+}
+
+/// Attention when every key is here.
+fn alone([q, k, v]: [Tensor<4>; 3], selection: Option<Selection>) -> Result<Pass, Error> {
+    let attended = forward(q.clone(), k.clone(), v.clone(), selection.as_ref())?;
+    let output = attended.output.clone();
+    let pullback = move |gradient| {
+        let (q, k, v) = (q.clone(), k.clone(), v.clone());
+        let found = backward(q, k, v, selection.as_ref(), attended.clone(), gradient)?;
+        Ok([found.q, found.k, found.v])
+    };
+    Ok((output, Box::new(pullback)))
+}
+
+fn gathered(
+    lane: Lane,
+    [q, k, v]: [Tensor<4>; 3],
+    selection: Option<Selection>,
+) -> Result<Pass, Error> {
+    let [k, v] = divide(lane.gather(Kind::Keys, Tensor::cat(vec![k, v], 3), 1)?, 3);
+    let (output, pullback) = alone([q, k, v], selection)?;
+    let pullback = move |gradient| {
+        let [q, k, v] = pullback(gradient)?;
+        let [k, v] = divide(
+            lane.reduce(Kind::KeyGradients, Tensor::cat(vec![k, v], 3))?,
+            3,
+        );
+        Ok([q, k, v])
+    };
+    Ok((output, Box::new(pullback)))
+}

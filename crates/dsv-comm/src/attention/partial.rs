@@ -1,0 +1,108 @@
+//! Attention to a part of the keys, and how the parts merge. K and V lie side by side in one
+//! tensor here, `[batch, heads, keys, 2 * head_dim]`, as they travel.
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Device, Tensor};
+use dsv_kernels::{Attended, Pattern, Selection, backward, forward};
+use dsv_planner::Placement;
+
+use crate::Error;
+use crate::tensors::divide;
+
+/// The selection of a rank's groups among all keys, on the host.
+pub(crate) struct Lists {
+    pub pattern: Pattern,
+    /// `[batch, heads, queries, head_dim]`
+    shape: [usize; 4],
+    device: Device,
+    lists: Vec<Vec<usize>>,
+}
+
+impl Lists {
+    /// `selection` is for the queries `q`.
+    pub fn read(selection: &Selection, q: &Tensor<4>) -> Result<Self, Error> {
+        Ok(Self {
+            pattern: selection.pattern(),
+            shape: q.dims(),
+            device: q.device(),
+            lists: selection.to_lists()?,
+        })
+    }
+
+    /// For each head of each batch item, whether any group selected each unit of `keys`.
+    pub fn unions(&self, keys: usize) -> Vec<Vec<bool>> {
+        let union = |groups: &[Vec<usize>]| {
+            let mut union = vec![false; self.pattern.units(keys)];
+            groups.iter().flatten().for_each(|&unit| union[unit] = true);
+            union
+        };
+        let groups = self.pattern.groups(self.shape[2]);
+        self.lists.chunks(groups).map(union).collect()
+    }
+
+    /// What some `heads` selected among the keys of `owners`, laid end to end. An owner whose last
+    /// span is short must come last.
+    pub(super) fn among(
+        &self,
+        heads: Range<usize>,
+        placement: &Placement,
+        owners: &[usize],
+    ) -> Result<Selection, Error> {
+        let (pattern, [batch, all_heads, queries, _]) = (self.pattern, self.shape);
+        let mut renamed = vec![None; pattern.units(placement.tokens())];
+        let held = |&owner: &usize| placement.held(owner, pattern.unit().keys());
+        for (new, old) in owners.iter().flat_map(held).enumerate() {
+            renamed[old] = Some(new);
+        }
+        let keys = owners.iter().map(|&owner| placement.count(owner)).sum();
+        let (sizes, groups) = ([batch, heads.len(), queries, keys], pattern.groups(queries));
+        let list = |item: usize, head: usize, group: usize| {
+            let list = &self.lists[(item * all_heads + heads.start + head) * groups + group];
+            list.iter().filter_map(|&unit| renamed[unit]).collect()
+        };
+        Ok(Selection::from_lists(pattern, sizes, &self.device, list)?)
+    }
+}
+
+pub(super) fn attend_part(
+    q: Tensor<4>,
+    keys: Tensor<4>,
+    selection: Option<&Selection>,
+) -> Result<Attended, Error> {
+    let [k, v] = divide(keys, 3);
+    Ok(forward(q, k, v, selection)?)
+}
+
+/// These keys' part of dQ, and their dK and dV. `whole` is the result over all keys.
+pub(super) fn part_gradients(
+    q: Tensor<4>,
+    keys: Tensor<4>,
+    selection: Option<&Selection>,
+    whole: Attended,
+    gradient: Tensor<4>,
+) -> Result<(Tensor<4>, Tensor<4>), Error> {
+    let [k, v] = divide(keys, 3);
+    let found = backward(q, k, v, selection, whole, gradient)?;
+    Ok((found.q, Tensor::cat(vec![found.k, found.v], 3)))
+}
+
+pub(super) fn of_heads(attended: &Attended, heads: &Range<usize>) -> Attended {
+    let (first, count) = (heads.start, heads.len());
+    Attended::new(
+        attended.output.clone().narrow(1, first, count),
+        attended.log_sum_exp.clone().narrow(1, first, count),
+    )
+}
+
+/// The result over the keys of both, in f32: each output weighs as much as its sum of exponentials.
+pub(super) fn merge(a: Attended, b: Attended) -> Attended {
+    // The floors keep a query that has no key at zero, where it would be NaN.
+    let largest = a.log_sum_exp.clone().max_pair(b.log_sum_exp.clone());
+    let largest = largest.clamp_min(-1e30);
+    let weights = [a.log_sum_exp, b.log_sum_exp].map(|it| (it - largest.clone()).exp());
+    let sum = weights[0].clone() + weights[1].clone();
+    let [of_a, of_b] = weights.map(|it| (it / sum.clone().clamp_min(1e-30)).unsqueeze_dim::<4>(3));
+    let output = a.output.cast(DType::F32) * of_a + b.output.cast(DType::F32) * of_b;
+    Attended::new(output, largest + sum.log())
+}

@@ -1,0 +1,137 @@
+//! Tensors between GPUs without a stop in host memory. None of the CUDA calls here has run yet.
+//!
+//! CubeCL does not expose its stream, so an exchange starts with a fence on the host, runs on
+//! streams of its own beside later kernels, and is awaited on the host.
+
+mod ipc;
+mod nccl;
+mod windows;
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use burn::backend::DispatchDevice;
+use burn::tensor::{Device, Tensor};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use cudarc::driver::CudaContext;
+use dsv_planner::Kind;
+use nccl::Nccl;
+use windows::{Buffer, Pipe};
+
+use crate::transport::{Exchange, Transfer, Transport};
+use crate::{Error, World};
+
+type Server = <cubecl::cuda::CudaRuntime as cubecl_runtime::runtime::Runtime>::Server;
+
+/// What carries tensors between GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CudaTransport {
+    /// NCCL's sends and receives.
+    #[default]
+    Nccl,
+    /// Within a host, keys and their gradients are pulled by the copy engines, which leaves the
+    /// multiprocessors to attention. NCCL carries the rest.
+    CopyEngine,
+}
+
+impl World {
+    /// Sends tensors from GPU to GPU from now on. All ranks call it, each a process with its CUDA
+    /// `device`. NCCL picks its own network interface: set `NCCL_SOCKET_IFNAME=lo` to keep a run on
+    /// one host on loopback. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
+    /// what NCCL still has to deliver.
+    ///
+    /// **This has been compiled, but has not run on a GPU.**
+    pub fn use_cuda(&self, device: &Device, transport: CudaTransport) -> Result<(), Error> {
+        self.agree(&format!("transport = {transport:?}"))?;
+        let open = || {
+            let device = device.clone().without_autodiff();
+            let DispatchDevice::Cube(cubecl::Device::Cuda(gpu)) = device.as_dispatch() else {
+                return Err(Error::Invalid("NCCL needs a CUDA device".into()));
+            };
+            let context = CudaContext::new(gpu.index).map_err(failed("opening the GPU"))?;
+            let nccl = Arc::new(Nccl::new(self, &context)?);
+            let pipes = match transport {
+                CudaTransport::Nccl => BTreeMap::new(),
+                CudaTransport::CopyEngine => ipc::connect(self, &context)?,
+            };
+            Ok(Cuda { nccl, pipes })
+        };
+        *self.transport() = Box::new(open().inspect_err(|error| self.abort(error))?);
+        Ok(())
+    }
+}
+
+fn failed<E: Debug>(doing: &'static str) -> impl Fn(E) -> Error {
+    move |error| Error::Device(format!("{doing}: {error:?}"))
+}
+
+struct Cuda {
+    nccl: Arc<Nccl>,
+    /// To and from each peer on this host.
+    pipes: BTreeMap<usize, [Pipe; 2]>,
+}
+
+impl Transport for Cuda {
+    fn start(&self, exchange: Exchange) -> Result<Transfer, Error> {
+        let Exchange {
+            kind,
+            form,
+            sends,
+            receives,
+        } = exchange;
+        let (mut buffers, mut received) = (Vec::new(), Vec::new());
+        for (peer, tensor) in sends {
+            buffers.push((peer, 0, pin(tensor)?));
+        }
+        for (peer, len) in receives {
+            let tensor = Tensor::empty([len], form.options());
+            buffers.push((peer, 1, pin(tensor.clone())?));
+            received.push(tensor);
+        }
+        if buffers.is_empty() {
+            return Ok(Box::new(|| Ok(Vec::new())));
+        }
+        // Kernels may still be writing what is sent, or using the memory that receives.
+        form.device
+            .sync()
+            .map_err(failed("finishing the kernels"))?;
+
+        let keys = [
+            Kind::Keys,
+            Kind::Tail,
+            Kind::KeyGradients,
+            Kind::TailGradients,
+        ];
+        let (mut copies, mut rest) = (Vec::new(), [Vec::new(), Vec::new()]);
+        for (peer, side, buffer) in buffers {
+            match self.pipes.get(&peer).filter(|_| keys.contains(&kind)) {
+                Some(pipes) => copies.push(pipes[side].submit(kind as u8, buffer)),
+                None => rest[side].push((peer, buffer)),
+            }
+        }
+        let flight = self.nccl.start(rest)?;
+        Ok(Box::new(move || {
+            flight.wait()?;
+            copies.into_iter().try_for_each(|copy| copy.wait())?;
+            Ok(received)
+        }))
+    }
+}
+
+/// The tensor's memory, which is neither freed, moved nor changed in place while the result lives.
+fn pin(tensor: Tensor<1>) -> Result<Buffer, Error> {
+    let len = tensor.dims()[0] * tensor.dtype().size();
+    let tensor = tensor.try_into_primitive::<CubeBackend>();
+    let tensor =
+        into_contiguous(tensor.map_err(failed("sending a tensor that is not on the GPU"))?);
+    let held = tensor.client.get_resource::<Server>(tensor.handle.clone());
+    let held = held.map_err(failed("finding a tensor's memory"))?;
+    Ok(Buffer {
+        address: held.resource().ptr,
+        len,
+        _owner: Box::new((tensor, held)),
+    })
+}

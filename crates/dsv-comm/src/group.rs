@@ -1,0 +1,201 @@
+//! Some ranks of a run, and the two exchanges that everything else is made of.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::tensor::Tensor;
+use dsv_planner::{Kind, Traffic};
+
+use crate::Error;
+use crate::link::{Channel, Frame, Post};
+use crate::tensors::Form;
+use crate::transport::{Exchange, HostTransport, Transfer, Transport};
+
+/// What all of one rank's groups share.
+struct Endpoint {
+    post: Arc<Post>,
+    transport: Mutex<Box<dyn Transport>>,
+    sent: Mutex<Traffic>,
+}
+
+/// Some ranks of a run, as one of them sees it. A clone is cheap.
+#[derive(Clone)]
+pub struct Group {
+    endpoint: Arc<Endpoint>,
+    /// Their ranks in the run.
+    members: Arc<[usize]>,
+    rank: usize,
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({} of {:?})", self.rank, self.members)
+    }
+}
+
+/// An exchange under way.
+#[must_use]
+pub(crate) struct Incoming<const D: usize> {
+    transfer: Transfer,
+    /// The members that something comes from, with its shape.
+    expected: Vec<(usize, [usize; D])>,
+    parts: Vec<Option<Tensor<D>>>,
+}
+
+impl<const D: usize> Incoming<D> {
+    /// What each member sent.
+    pub fn wait(mut self) -> Result<Vec<Option<Tensor<D>>>, Error> {
+        for ((member, shape), flat) in self.expected.into_iter().zip((self.transfer)()?) {
+            self.parts[member] = Some(flat.reshape(shape));
+        }
+        Ok(self.parts)
+    }
+}
+
+impl Group {
+    pub(crate) fn of_all(post: Arc<Post>) -> Self {
+        Self {
+            members: (0..post.ranks()).collect(),
+            rank: post.rank,
+            endpoint: Arc::new(Endpoint {
+                transport: Mutex::new(Box::new(HostTransport(post.clone()))),
+                post,
+                sent: Mutex::default(),
+            }),
+        }
+    }
+
+    /// This rank's index in the group.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Ranks in the group.
+    pub fn ranks(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The group of these ranks of this one, in this order. Nothing is sent.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self, Error> {
+        let members = ranks.iter().map(|&rank| self.members.get(rank).copied());
+        let distinct = (1..ranks.len()).all(|at| !ranks[..at].contains(&ranks[at]));
+        match (
+            members.collect(),
+            ranks.iter().position(|&it| it == self.rank),
+        ) {
+            (Some(members), Some(rank)) if distinct => Ok(Self {
+                endpoint: self.endpoint.clone(),
+                members,
+                rank,
+            }),
+            _ => Err(Error::Invalid(format!(
+                "{ranks:?} are not distinct ranks below {} that include rank {}",
+                self.ranks(),
+                self.rank
+            ))),
+        }
+    }
+
+    /// The bytes that this rank has handed to its transport so far, in any group.
+    pub fn traffic(&self) -> Traffic {
+        *self.sent()
+    }
+
+    /// Fails once the run has. A backward pass cannot return an error: it gives zeros, and its
+    /// failure shows here and in every later exchange.
+    pub fn check(&self) -> Result<(), Error> {
+        self.post().check()
+    }
+
+    /// Ends the run for all of its ranks, who are told that this one failed and why.
+    pub fn abort(&self, cause: impl fmt::Display) {
+        let post = self.post();
+        post.fail(post.rank, format!("failed: {cause}"));
+    }
+
+    pub(crate) fn post(&self) -> &Arc<Post> {
+        &self.endpoint.post
+    }
+
+    pub(crate) fn transport(&self) -> MutexGuard<'_, Box<dyn Transport>> {
+        let transport = self.endpoint.transport.lock();
+        transport.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The run's failure in place of `error`, which may only be its echo.
+    pub(crate) fn explain(&self, error: impl Into<Error>) -> Error {
+        self.check().err().unwrap_or_else(|| error.into())
+    }
+
+    /// Begins to send each member its entry of `parts`, and to receive from each a tensor of
+    /// `shape(member)`, unless that is empty. This rank's own part stays where it is.
+    pub(crate) fn start<const D: usize>(
+        &self,
+        kind: Kind,
+        form: &Form,
+        mut parts: Vec<Option<Tensor<D>>>,
+        shape: impl Fn(usize) -> [usize; D],
+    ) -> Result<Incoming<D>, Error> {
+        self.check()?;
+        let (mut sends, mut receives, mut expected) = (Vec::new(), Vec::new(), Vec::new());
+        for (to, from) in self.rounds() {
+            if let Some(part) = parts[to].take() {
+                let len = part.shape().num_elements();
+                self.sent()[kind] += (len * part.dtype().size()) as u64;
+                sends.push((self.members[to], part.reshape([len])));
+            }
+            let shape = shape(from);
+            if !shape.contains(&0) {
+                receives.push((self.members[from], shape.iter().product()));
+                expected.push((from, shape));
+            }
+        }
+        let exchange = Exchange {
+            kind,
+            form: form.clone(),
+            sends,
+            receives,
+        };
+        let transfer = self.transport().start(exchange)?;
+        Ok(Incoming {
+            transfer,
+            expected,
+            parts,
+        })
+    }
+
+    /// Sends each member its entry of `parts` from host to host, and returns what each sent.
+    pub(crate) fn swap_bytes(
+        &self,
+        kind: Kind,
+        mut parts: Vec<Vec<u8>>,
+    ) -> Result<Vec<Vec<u8>>, Error> {
+        self.check()?;
+        let post = self.post();
+        for (to, _) in self.rounds() {
+            let bytes = std::mem::take(&mut parts[to]);
+            self.sent()[kind] += bytes.len() as u64;
+            post.send(
+                self.members[to],
+                Frame::Message(Channel::Calls, kind as u8, bytes),
+            );
+        }
+        for (_, from) in self.rounds() {
+            let ticket = post.claim(self.members[from], Channel::Calls);
+            parts[from] = post.take(ticket, kind as u8, None)?;
+        }
+        Ok(parts)
+    }
+
+    /// Whom to send to and receive from. Round n pairs the ranks at distance n, so that no rank is
+    /// everyone's first.
+    fn rounds(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (rank, ranks) = (self.rank, self.ranks());
+        (1..ranks).map(move |far| ((rank + far) % ranks, (rank + ranks - far) % ranks))
+    }
+
+    fn sent(&self) -> MutexGuard<'_, Traffic> {
+        let sent = self.endpoint.sent.lock();
+        sent.unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,137 @@
+//! A model's attention across ranks, within one step.
+
+use burn::tensor::Tensor;
+use dsv_attention::{Measurement, SparseAttention};
+use dsv_planner::{BlockPlan, Demand, Kind, Placement};
+
+use crate::attention::{Lane, Lists, attend, check, grain, pack, unpack};
+use crate::context::load;
+use crate::planning::Orders;
+use crate::{Context, Error};
+
+/// One sequence, placed and planned. Its methods are those of `SparseAttention`, on tensors
+/// `[batch, heads, tokens, head_dim]` that hold this rank's [`tokens`](Self::tokens).
+#[derive(Debug)]
+pub struct Split<'a> {
+    pub(crate) context: &'a Context,
+    pub(crate) attention: &'a SparseAttention,
+    pub(crate) orders: Orders,
+    /// All ranks of the replica.
+    pub(crate) lane: Lane,
+}
+
+impl Split<'_> {
+    /// The indices in the sequence of the tokens that this rank holds, ascending.
+    pub fn tokens(&self) -> Vec<usize> {
+        self.lane.placement.held(self.lane.group.rank(), 1)
+    }
+
+    /// Who holds each token.
+    pub fn placement(&self) -> &Placement {
+        &self.lane.placement
+    }
+
+    /// Each block's plan.
+    pub fn plans(&self) -> &[BlockPlan] {
+        &self.orders.plans
+    }
+
+    /// The whole sequence from each rank's `[batch, tokens, values]`, outside autodiff.
+    pub fn gather(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
+        let x = x.inner().unsqueeze_dim(1);
+        check(&self.lane.group, &self.lane.placement, &[&x])?;
+        Ok(self.lane.gather(Kind::Collectives, x, 1)?.squeeze_dim(1))
+    }
+
+    /// Differentiable attention. Every rank must also run its backward pass, or none.
+    pub fn attend(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, Error> {
+        let (
+            attention,
+            Lane {
+                group, placement, ..
+            },
+        ) = (self.attention, &self.lane);
+        let plan = self.plan(block, &[&q, &k, &v])?;
+        if group.ranks() == 1 {
+            return Ok(attention.attend(block, q, k, v)?);
+        }
+        let (given, computed) = (q.dtype(), attention.dtype(&q));
+        let inputs = [q, k, v].map(|x| x.cast(computed));
+        let output = attend(group, placement, plan, inputs, |heads, tensors, lane| {
+            Ok(attention.select_across(block, heads, tensors, lane)?)
+        });
+        Ok(output.map_err(|error| group.explain(error))?.cast(given))
+    }
+
+    /// Lets the predictors and the profiler learn, and now and then the planner measure.
+    pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
+        self.plan(block, &[q, k])?;
+        match self.lane.group.ranks() {
+            1 => self.attention.observe(block, q, k),
+            _ => self.attention.observe_across(block, [q, k], &self.lane),
+        }
+        .map_err(|error| self.lane.group.explain(error))?;
+        if self.orders.measure[block] {
+            let measured = self.measure_union(block, [q, k]);
+            measured.map_err(|error| self.lane.group.explain(error))?;
+        }
+        Ok(())
+    }
+
+    /// The recall and the density over the whole sequence.
+    pub fn measure(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<Measurement, Error> {
+        self.plan(block, &[q, k])?;
+        match self.lane.group.ranks() {
+            1 => self.attention.measure(block, q, k),
+            _ => self.attention.measure_across(block, [q, k], &self.lane),
+        }
+        .map_err(|error| self.lane.group.explain(error))
+    }
+
+    /// The block's plan, if there is such a block and the tensors fit.
+    fn plan(&self, block: usize, tensors: &[&Tensor<4>]) -> Result<&BlockPlan, Error> {
+        check(&self.lane.group, &self.lane.placement, tensors)?;
+        let plans = self.plans();
+        let refuse = || format!("there is no block {block}: the model has {}", plans.len());
+        plans.get(block).ok_or_else(|| Error::Invalid(refuse()))
+    }
+
+    fn measure_union(&self, block: usize, [q, k]: [&Tensor<4>; 2]) -> Result<(), Error> {
+        let (
+            attention,
+            Lane {
+                group, placement, ..
+            },
+        ) = (self.attention, &self.lane);
+        let heads: Vec<usize> = (0..q.dims()[1]).collect();
+        let Some(selection) = attention.select_across(block, &heads, [q, k], &self.lane)? else {
+            return Ok(());
+        };
+        let unions = Lists::read(&selection, q)?.unions(placement.tokens());
+        let (lines, units) = (unions.len(), unions[0].len());
+        let mut masks = vec![Vec::new(); group.ranks()];
+        masks[0] = pack(&unions.concat());
+        let masks = group.swap_bytes(Kind::Learning, masks)?;
+        if group.rank() > 0 {
+            return Ok(());
+        }
+        let mut demand = Demand::new(placement, grain(selection.pattern()), lines)?;
+        for (rank, mask) in masks.iter().enumerate() {
+            let flags = unpack(mask, lines * units, rank)?;
+            let mut wanted = (0..flags.len()).filter(|&at| flags[at]);
+            wanted.try_for_each(|at| demand.add(rank, at / units, at % units))?;
+        }
+        (self.context.planning()).record(block, load(attention, block), &demand)
+    }
+}

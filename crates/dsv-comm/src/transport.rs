@@ -1,0 +1,54 @@
+//! How tensors get from one rank to another.
+
+use std::sync::Arc;
+
+use burn::tensor::{Tensor, TensorData};
+use dsv_planner::Kind;
+
+use crate::Error;
+use crate::link::{Channel, Frame, Post};
+use crate::tensors::Form;
+
+/// One rank's part in an exchange. Peers are ranks of the whole run, and no tensor is empty.
+pub(crate) struct Exchange {
+    pub kind: Kind,
+    pub form: Form,
+    pub sends: Vec<(usize, Tensor<1>)>,
+    /// With the number of values from each.
+    pub receives: Vec<(usize, usize)>,
+}
+
+/// Waits for an exchange, and returns what was received.
+pub(crate) type Transfer = Box<dyn FnOnce() -> Result<Vec<Tensor<1>>, Error>>;
+
+pub(crate) trait Transport: Send {
+    /// Begins an exchange without waiting for the peers. Two ranks begin theirs in the same order.
+    fn start(&self, exchange: Exchange) -> Result<Transfer, Error>;
+}
+
+/// Through host memory and the ranks' mail: between threads, or over TCP.
+pub(crate) struct HostTransport(pub Arc<Post>);
+
+impl Transport for HostTransport {
+    fn start(&self, exchange: Exchange) -> Result<Transfer, Error> {
+        let (post, form, tag) = (self.0.clone(), exchange.form, exchange.kind as u8);
+        for (peer, tensor) in exchange.sends {
+            let data = tensor.try_into_data();
+            let data = data.map_err(|error| Error::Device(error.to_string()))?;
+            post.send(
+                peer,
+                Frame::Message(Channel::Calls, tag, data.as_bytes().to_vec()),
+            );
+        }
+        let claim = |(peer, len)| (post.claim(peer, Channel::Calls), len);
+        let claims: Vec<_> = exchange.receives.into_iter().map(claim).collect();
+        Ok(Box::new(move || {
+            let receive = |(ticket, len): (_, usize)| {
+                let bytes = post.take(ticket, tag, Some(len * form.dtype.size()))?;
+                let data = TensorData::from_bytes_vec(bytes, [len], form.dtype);
+                Ok(Tensor::from_data(data, form.options()))
+            };
+            claims.into_iter().map(receive).collect()
+        }))
+    }
+}
