@@ -12,7 +12,8 @@ use crate::{normal, on_ranks};
 
 #[test]
 fn a_rank_that_leaves_aborts_or_panics_is_named_by_all() {
-    let endings: [(fn(World), &str); 3] = [
+    type Ending = fn(World);
+    let endings: [(Ending, &str); 3] = [
         (drop, "rank 2 left while the others still needed it"),
         (
             |it| it.abort("the disk is full"),

@@ -80,7 +80,8 @@ fn pinned(pattern: Pattern, [batch, heads, tokens]: [usize; 3], device: &Device)
 fn has(present: bool, what: &str, required: &str) -> bool {
     if !present {
         assert!(std::env::var_os(required).is_none(), "{what} is required");
-        writeln!(std::io::stderr(), "SKIPPED: this test needs {what}").unwrap();
+        // `eprintln!` would be captured.
+        let _ = writeln!(std::io::stderr(), "SKIPPED: this test needs {what}");
     }
     present
 }
