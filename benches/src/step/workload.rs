@@ -1,6 +1,7 @@
 //! Runs one case. Each has a process of its own, so it starts cold and its memory is its own.
 
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use burn::tensor::{Device, Distribution, Tensor};
@@ -102,6 +103,10 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     settings.set("codec.channels", CHANNELS)?;
     settings.set("text.tokens", TEXT[0])?;
     settings.set("text.dim", TEXT[1])?;
+    if case.frames > 32 {
+        // Left alone, a run fills the card with kept blocks. This shows that it fits a smaller one.
+        settings.set("train.memory_gib", 60)?;
+    }
     if case.kind != Kind::Dense {
         settings.set("attention.dense_steps", 0)?;
         settings.set("attention.density", case.density)?;
@@ -109,11 +114,16 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     if case.kind == Kind::Window {
         settings.set("attention.mode", "window")?;
     }
-    dsv_train::train(&settings, false, &mut |event| match event {
-        Event::Note(note) => eprintln!("{note}"),
-        Event::Step { .. } => clock.tick(),
-        _ => {}
-    })?;
+    dsv_train::train(
+        &settings,
+        false,
+        &AtomicBool::new(false),
+        &mut |event| match event {
+            Event::Note(note) => eprintln!("{note}"),
+            Event::Step { .. } => clock.tick(),
+            _ => {}
+        },
+    )?;
     Ok(())
 }
 

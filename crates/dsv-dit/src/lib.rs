@@ -25,7 +25,6 @@ mod block;
 mod config;
 mod embedding;
 mod flow;
-mod init;
 mod model;
 mod ops;
 mod order;
@@ -42,6 +41,7 @@ pub use model::{Dit, Head};
 pub use order::TokenOrder;
 pub use rope::Rope;
 pub use sampler::Sampler;
+pub use weights::Weight;
 
 /// Why a model cannot be built or run.
 #[derive(Debug, thiserror::Error)]

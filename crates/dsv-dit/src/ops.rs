@@ -4,7 +4,7 @@ use burn::module::{Initializer, Module, Param};
 use burn::tensor::{Device, Tensor};
 use dsv_kernels::layers::{self, Rotation};
 
-/// Like every constructor below the model, this gives shapes only; `weights.rs` fills them.
+/// Like every constructor below the model, this gives shapes only; `weights` fills them.
 pub(crate) fn parameter<const D: usize>(shape: [usize; D], device: &Device) -> Param<Tensor<D>> {
     Initializer::Zeros.init(shape, device)
 }

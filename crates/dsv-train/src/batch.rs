@@ -9,7 +9,8 @@ use dsv_random::Key;
 
 use crate::Error;
 use crate::config::Config;
-use crate::data::Encoders;
+use crate::encoders::Encoders;
+use crate::network::Network;
 
 pub(crate) struct Batch {
     /// `[batch, tokens, token_dim]`, as is `velocity`.
@@ -81,10 +82,11 @@ impl HostBatch {
         })
     }
 
-    pub fn upload(self, encoders: &Encoders, device: &Device) -> Batch {
+    pub fn upload(self, network: &Network) -> Batch {
+        let (encoders, device) = (&network.encoders, &network.device);
         let shape = encoders.orders[&self.size].token_shape();
         Batch {
-            noisy: upload(self.noisy, shape, device),
+            noisy: upload(self.noisy, shape, device).cast(network.dtype),
             velocity: upload(self.velocity, shape, device),
             times: self.times,
             text: upload(self.text, encoders.text_shape(), device),

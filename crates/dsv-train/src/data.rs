@@ -2,79 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use dsv_data::{Aspect, Cache, Clip, Dataset, Size, Source, Video};
-use dsv_dit::TokenOrder;
-use dsv_encoders::{DctCodec, TextEncoder, VideoCodec, WordEmbedding};
+use burn::tensor::Device;
+use dsv_data::{Aspect, Clip, Dataset, Size, Source};
 
 use crate::config::Config;
+use crate::encoders::Encoders;
 use crate::{Error, Event, Report, Settings};
-
-/// All that stands between a captioned video and the model's tokens.
-pub(crate) struct Encoders {
-    pub video: Box<dyn VideoCodec>,
-    text: Box<dyn TextEncoder>,
-    /// For each bucket. None has more tokens than `data.size`.
-    pub orders: BTreeMap<Size, TokenOrder>,
-    cache: Cache,
-}
-
-impl Encoders {
-    pub fn new(config: &Config) -> Result<Self, Error> {
-        let video = Box::new(DctCodec::new(config.codec.factor, config.codec.channels)?);
-        let text = Box::new(WordEmbedding::new(config.text.tokens, config.text.dim));
-        config.check_size()?;
-        let mut orders = BTreeMap::new();
-        for &size in config.decoder()?.sizes() {
-            let shape = video.latent_shape(size.dims())?;
-            orders.insert(size, TokenOrder::new(shape, config.attention.group)?);
-        }
-        Ok(Self {
-            video,
-            text,
-            orders,
-            cache: Cache::new(&config.data.cache),
-        })
-    }
-
-    pub fn tokens(&self, size: Size) -> usize {
-        self.orders[&size].positions().len()
-    }
-
-    /// The embedding of a caption or a prompt, from the cache if it is there.
-    pub fn embed(&self, text: &str) -> Result<Vec<f32>, Error> {
-        Ok(self.cache.text(text, self)?)
-    }
-}
-
-impl dsv_data::Encoder for Encoders {
-    fn video_id(&self) -> String {
-        self.video.id()
-    }
-
-    fn latent_shape(&self, size: Size) -> Result<[usize; 4], String> {
-        self.video
-            .latent_shape(size.dims())
-            .map_err(|error| error.to_string())
-    }
-
-    fn encode_video(&self, video: &Video) -> Result<Vec<f32>, String> {
-        self.video
-            .encode(video.rgb(), video.size().dims())
-            .map_err(|error| error.to_string())
-    }
-
-    fn text_id(&self) -> String {
-        self.text.id()
-    }
-
-    fn text_shape(&self) -> [usize; 2] {
-        self.text.shape()
-    }
-
-    fn encode_text(&self, text: &str) -> Result<Vec<f32>, String> {
-        self.text.encode(text).map_err(|error| error.to_string())
-    }
-}
 
 fn source(config: &Config) -> Result<Source, Error> {
     let data = &config.data;
@@ -101,6 +34,7 @@ pub(crate) fn dataset(
     for text in prompts.map(String::as_str).chain([""]) {
         cache.keep_text(text, encoders)?;
     }
+    encoders.unload();
     note_buckets(config, examples.iter().map(|example| example.size), report);
     Ok(Dataset::split(examples, config.data.held_out))
 }
@@ -135,13 +69,18 @@ fn note_buckets(config: &Config, sizes: impl Iterator<Item = Size>, report: &mut
 
 /// Decodes and encodes the clips, captions and prompts that the cache lacks.
 pub fn prepare(settings: &Settings, report: &mut Report) -> Result<Dataset, Error> {
-    let config = settings.resolve()?;
-    dataset(&config, &Encoders::new(&config)?, report)
+    let config = settings.resolve_new(report)?;
+    // The built-in encoders need no device, so a host with a broken one can still prepare.
+    let device = match config.codec.model.is_some() || config.text.model.is_some() {
+        true => config.device.open()?.device,
+        false => Device::flex(),
+    };
+    dataset(&config, &Encoders::open(&config, &device, report)?, report)
 }
 
 /// The clips that training with these settings would use, each with its size. Nothing is written.
 pub fn check(settings: &Settings, report: &mut Report) -> Result<Vec<(Clip, Size)>, Error> {
-    let config = settings.resolve()?;
+    let config = settings.resolve_for_clips(report)?;
     let clips = dsv_data::check(&source(&config)?, &config.decoder()?, &mut |event| {
         report(Event::Data(event))
     })?;

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
-use burn::tensor::{Device, DeviceKind, DeviceType, Tensor};
+use burn::tensor::{DType, Device, DeviceKind, DeviceType, Tensor};
+use dsv_attention::AttentionConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -77,6 +78,14 @@ impl DeviceChoice {
 }
 
 impl Found {
+    /// The type of the model's activations.
+    pub fn dtype(&self, config: &AttentionConfig) -> DType {
+        match config.tensor_cores {
+            true => dsv_attention::kernel_path(&self.device).dtype(),
+            false => DType::F32,
+        }
+    }
+
     /// Runs one kernel, which on CUDA also shows that the run-time compiler is installed.
     pub fn probe(&self) -> Result<(), Error> {
         let sum = || (Tensor::<1>::from_floats([1.0], &self.device) + 1.0).try_into_scalar::<f32>();

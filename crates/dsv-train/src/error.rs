@@ -54,6 +54,9 @@ pub enum Error {
     /// An encoder refused its settings or input.
     #[error(transparent)]
     Encoder(#[from] dsv_encoders::Error),
+    /// A pretrained model's files are missing, damaged or do not fit its config.
+    #[error(transparent)]
+    Weights(#[from] dsv_weights::Error),
     /// The model refused its settings, weights or input.
     #[error(transparent)]
     Model(#[from] dsv_dit::Error),

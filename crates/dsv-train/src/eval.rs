@@ -66,7 +66,7 @@ pub(crate) fn held_out_loss(
         let watched = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
             watch(attention, block, q, k)
         });
-        let batch = HostBatch::new(&[draw], encoders)?.upload(encoders, device);
+        let batch = HostBatch::new(&[draw], encoders)?.upload(network);
         let predicted = model.forward(
             batch.noisy,
             &batch.times,

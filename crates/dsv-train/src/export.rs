@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use dsv_weights::{Array, FolderWriter, Precision};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use crate::base::{diffusers, predictors};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::run::Run;
@@ -15,7 +17,8 @@ use crate::{Error, Report, Settings};
 /// Where diffusers' `load_lora_weights` looks in a folder.
 const LORA_FILE: &str = "pytorch_lora_weights.safetensors";
 
-/// Writes the adapters of a run's newest checkpoint into the folder `out`, and returns their file.
+/// Writes a run's newest model, or with LoRA its adapters, and the predictors into `out`, a new or
+/// empty folder. Returns what diffusers loads: the folder, or the adapters' file.
 pub fn export(
     run: &Path,
     out: &Path,
@@ -23,20 +26,39 @@ pub fn export(
     report: &mut Report,
 ) -> Result<PathBuf, Error> {
     let run = Run::open(run)?;
-    let config = settings.resolve_over(&run.settings()?)?;
+    let saved = run.settings()?;
+    let config = settings.resolve_over(&saved)?;
     if out.is_file() {
         return Err(Error::file(
             out,
             "a file, not a folder; choose another --out",
         ));
     }
-    if !config.lora.is_on() {
-        let problem = "trained without LoRA, and only adapters can be exported";
-        return Err(Error::file(run.path(), problem));
+    let folder = FolderWriter::create(out)?;
+    let checkpoint = run.trained_checkpoint(report)?;
+    predictors::write(
+        &folder.path(predictors::FILE)?,
+        checkpoint.attention()?.tensors,
+    )?;
+    if config.lora.is_on() {
+        write_adapters(&checkpoint, &config, &folder.path(LORA_FILE)?)?;
+        folder.finish()?;
+        return Ok(out.join(LORA_FILE));
     }
-    let path = out.join(LORA_FILE);
-    write_adapters(&run.trained_checkpoint(report)?, &config, &path)?;
-    Ok(path)
+    folder.json(diffusers::CONFIG, &diffusers::describe(&config.dit()))?;
+    let path = folder.path(diffusers::SETTINGS)?;
+    fs::write(&path, saved.heritage()?.to_toml()).map_err(Error::io(out))?;
+    let mut failure = Ok(());
+    let arrays = checkpoint.weight_names().into_iter().map_while(|name| {
+        let data = checkpoint.weight(&name, config.weights);
+        let data = data.map_err(|error| failure = Err(error)).ok()?;
+        let (shape, values) = (data.shape().to_vec(), data.iter().collect());
+        Some((name, Array { shape, values }))
+    });
+    folder.weights("", arrays, Precision::F32)?;
+    failure.map_err(|error| Error::file(run.path(), error))?;
+    folder.finish()?;
+    Ok(out.to_owned())
 }
 
 fn write_adapters(checkpoint: &Checkpoint, config: &Config, path: &Path) -> Result<(), Error> {

@@ -26,9 +26,11 @@ mod config;
 mod data;
 mod device;
 mod doctor;
+mod encoders;
 mod error;
 mod eval;
 mod export;
+mod hub;
 mod loader;
 mod memory;
 mod metrics;
@@ -62,6 +64,15 @@ pub enum Event {
     Note(String),
     /// Progress in reading clips, or a skipped one.
     Data(dsv_data::Event),
+    /// Part of a pretrained model has arrived from the hub.
+    Download {
+        /// The file's name.
+        file: String,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all, if the hub says.
+        total: Option<u64>,
+    },
     /// Everything is loaded and the steps begin. From here on the stop flag is watched.
     Training {
         /// The run's folder.

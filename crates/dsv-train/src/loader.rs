@@ -9,7 +9,7 @@ use dsv_data::Example;
 use crate::Error;
 use crate::batch::{HostBatch, Shuffle};
 use crate::config::Config;
-use crate::data::Encoders;
+use crate::encoders::Encoders;
 
 /// Yields `train.accumulate` batches for each step, in order. The thread ends when this is dropped.
 pub(crate) struct Loader(Receiver<Result<HostBatch, Error>>);

@@ -2,8 +2,8 @@
 
 use std::fs::read_to_string;
 
-use burn::tensor::DType;
 use dsv_dit::{Dit, PATCH};
+use dsv_kernels::layers::LayerPath;
 
 use crate::config::{Config, Target};
 use crate::device::Found;
@@ -26,7 +26,7 @@ struct Figures {
     backward: f64,
 }
 
-/// The fused bf16 kernels, on CUDA with tensor cores.
+/// The fused kernels in bf16, counted from the tensors that they keep.
 const FUSED: Figures = Figures {
     bytes: 2.0,
     widths: 20.0,
@@ -34,7 +34,7 @@ const FUSED: Figures = Figures {
     backward: 1.5,
 };
 
-/// Burn's own operations in f32, on every other device. Fitted to the peak resident size on a CPU.
+/// Burn's own operations in f32. Fitted to the peak resident size on a CPU.
 const STOCK: Figures = Figures {
     bytes: 4.0,
     widths: 27.0,
@@ -143,9 +143,14 @@ pub(crate) fn kept_blocks(
     found: &Found,
     report: &mut Report,
 ) -> Result<usize, Error> {
-    let fused = dsv_attention::kernel_path(&found.device).dtype() == DType::BF16;
-    let fused = fused && config.attention.tensor_cores;
-    let estimate = Estimate::new(config, tokens, if fused { &FUSED } else { &STOCK })?;
+    let figures = match LayerPath::of(&found.device) {
+        LayerPath::Plain => STOCK,
+        _ => Figures {
+            bytes: found.dtype(&config.attention).size() as f64,
+            ..FUSED
+        },
+    };
+    let estimate = Estimate::new(config, tokens, &figures)?;
     let free = match found.kind {
         DeviceChoice::Cpu => free_host_bytes(),
         _ => dsv_kernels::spare_memory(&found.device),

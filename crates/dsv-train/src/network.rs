@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use dsv_attention::SparseAttention;
 use dsv_data::Size;
 use dsv_dit::{Dit, Rope, SelfAttention};
+use dsv_kernels::layers::LayerPath;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
-use crate::data::Encoders;
 use crate::device::Found;
+use crate::encoders::Encoders;
 use crate::run::Run;
 use crate::{Error, Event, Report, Settings, base};
 
@@ -19,6 +20,8 @@ pub(crate) struct Network {
     pub config: Config,
     pub encoders: Arc<Encoders>,
     pub device: Device,
+    /// What the model computes in.
+    pub dtype: DType,
     pub model: Dit,
     pub attention: SparseAttention,
     /// For each bucket.
@@ -36,8 +39,9 @@ impl Network {
     ) -> Result<Self, Error> {
         let (dit, device) = (config.dit(), found.device.clone());
         report(Event::Note(format!(
-            "device {found}, kernel path: {}",
-            dsv_attention::kernel_path(&device)
+            "device {found}, kernel path: {}; layers: {}",
+            dsv_attention::kernel_path(&device),
+            LayerPath::of(&device)
         )));
         report(Event::Note(format!(
             "model of {} layers and {} heads of {}, {} parameters; size {}, {} tokens",
@@ -57,13 +61,14 @@ impl Network {
                 attention.restore(checkpoint.attention()?)?;
                 checkpoint.model(&config, weights, &device)?
             }
-            None => base::first_model(&config, &device, report)?,
+            None => base::first_model(&config, &mut attention, &device, report)?,
         };
         let ropes = encoders.orders.iter();
         let ropes = ropes
             .map(|(&size, order)| (size, Rope::new(order.positions(), dit.head_dim, &device)))
             .collect();
         Ok(Self {
+            dtype: found.dtype(&config.attention),
             config,
             encoders: Arc::new(encoders),
             device,
@@ -90,7 +95,8 @@ impl Network {
         let config = settings.resolve_over(&run.settings()?)?;
         let checkpoint = run.trained_checkpoint(report)?;
         let saved = Some((&checkpoint, config.weights));
-        let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
+        let found = config.device.open()?;
+        let encoders = Encoders::open(&config, &found.device, report)?;
         Ok((
             Self::new(config, encoders, &found, saved, report)?,
             checkpoint.progress.step,

@@ -4,13 +4,11 @@ use std::mem::take;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
+use dsv_kernels::layers::{AdamWState, AdamWStep};
 
 use crate::config::Train;
 use crate::parameters::{update, values, with_values};
 use crate::schedule::ema_decay;
-
-const BETAS: [f32; 2] = [0.9, 0.95];
-const EPSILON: f32 = 1e-8;
 
 /// Each list has a flat tensor for every parameter that trains, in the order of [`values`].
 pub(crate) struct AdamW {
@@ -18,55 +16,6 @@ pub(crate) struct AdamW {
     pub square: Vec<Tensor<1>>,
     /// The EMA weights.
     pub average: Option<Vec<Tensor<1>>>,
-}
-
-/// The numbers of one parameter's update.
-#[derive(Clone, Copy, Debug)]
-struct Scalars {
-    /// Scales the gradient.
-    clip: f32,
-    betas: [f32; 2],
-    /// `1 - beta ^ updates`, for each beta.
-    biases: [f32; 2],
-    epsilon: f32,
-    rate: f32,
-    weight_decay: f32,
-    ema_decay: f32,
-}
-
-/// All the arithmetic for one flat parameter. Returns its new value, mean, square and average.
-/// Nothing else holds the arguments' buffers, so the results can take their place.
-fn adamw(
-    value: Tensor<1>,
-    gradient: Tensor<1>,
-    mean: Tensor<1>,
-    square: Tensor<1>,
-    average: Option<Tensor<1>>,
-    scalars: Scalars,
-) -> (Tensor<1>, Tensor<1>, Tensor<1>, Option<Tensor<1>>) {
-    let Scalars {
-        clip,
-        betas,
-        biases,
-        epsilon,
-        rate,
-        weight_decay,
-        ema_decay,
-    } = scalars;
-    let mean = mean * betas[0] + gradient.clone() * (clip * (1.0 - betas[0]));
-    let square = square * betas[1] + gradient.clone() * gradient * (clip * clip * (1.0 - betas[1]));
-    let spread = (square.clone() * biases[1].recip()).sqrt() + epsilon;
-    let value = value * (1.0 - rate * weight_decay) - mean.clone() / spread * (rate / biases[0]);
-    let average = average.map(|average| average * ema_decay + value.clone() * (1.0 - ema_decay));
-    (value, mean, square, average)
-}
-
-/// The squared norm of all gradients, still on the device.
-pub(crate) fn squared_norm(gradients: &[Tensor<1>]) -> Tensor<1> {
-    let squares = gradients
-        .iter()
-        .map(|gradient| (gradient.clone() * gradient.clone()).sum());
-    squares.reduce(Tensor::add).expect("a model has parameters")
 }
 
 /// A step's gradients and what is to be done with them.
@@ -94,15 +43,9 @@ impl AdamW {
     /// Takes the model and the gradients, so that each old tensor is gone before the next is
     /// updated. Only matrices decay.
     pub fn step<M: Module>(&mut self, model: M, step: Update, config: &Train) -> M {
-        let scalars = Scalars {
-            clip: (config.clip_norm / step.norm).min(1.0),
-            betas: BETAS,
-            biases: BETAS.map(|beta| 1.0 - beta.powf(step.number as f32)),
-            epsilon: EPSILON,
-            rate: step.rate,
-            weight_decay: config.weight_decay,
-            ema_decay: ema_decay(config, step.number),
-        };
+        let mut rule = AdamWStep::new(step.number, step.rate);
+        rule.gradient_scale = (config.clip_norm / step.norm).min(1.0);
+        rule.average_decay = ema_decay(config, step.number);
         let mut lists =
             [step.gradients, take(&mut self.mean), take(&mut self.square)].map(Vec::into_iter);
         let mut averages = self.average.as_mut().map(take).into_iter().flatten();
@@ -110,18 +53,20 @@ impl AdamW {
             let [gradient, mean, square] = lists
                 .each_mut()
                 .map(|list| list.next().expect("one for each parameter"));
-            let scalars = Scalars {
-                weight_decay: if rank == 2 { scalars.weight_decay } else { 0.0 },
-                ..scalars
+            rule.weight_decay = if rank == 2 { config.weight_decay } else { 0.0 };
+            let state = AdamWState {
+                value,
+                mean,
+                square,
+                average: averages.next(),
             };
-            let (value, mean, square, average) =
-                adamw(value, gradient, mean, square, averages.next(), scalars);
-            self.mean.push(mean);
-            self.square.push(square);
+            let state = rule.apply(state, gradient);
+            self.mean.push(state.mean);
+            self.square.push(state.square);
             if let Some(list) = &mut self.average {
-                list.extend(average);
+                list.extend(state.average);
             }
-            value
+            state.value
         })
     }
 
@@ -139,6 +84,8 @@ mod tests {
     use burn::module::Param;
     use burn::optim::{AdamWConfig, GradientsParams};
     use burn::tensor::Device;
+
+    use dsv_kernels::layers::squared_norm;
 
     use super::*;
     use crate::Settings;

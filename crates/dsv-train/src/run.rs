@@ -51,11 +51,15 @@ impl Run {
         Ok(run)
     }
 
+    pub fn is_at(path: &Path) -> bool {
+        path.join(SETTINGS).is_file()
+    }
+
     pub fn open(path: &Path) -> Result<Self, Error> {
         if !path.exists() {
             return Err(dsv_data::Error::Missing(path.to_owned()).into());
         }
-        if !path.join(SETTINGS).is_file() {
+        if !Self::is_at(path) {
             return Err(Error::file(
                 path,
                 format!("no {SETTINGS} here; name a folder that `dsv train` wrote"),

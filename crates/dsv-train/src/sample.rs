@@ -26,13 +26,16 @@ fn generate(network: &Network, prompt: &str, report: &mut Report) -> Result<Vide
     };
     let (rope, attention) = (&ropes[&size], &network.attention_at(size));
     let text = [encoders.embed(prompt)?, encoders.embed("")?];
+    encoders.unload();
     let text = text.map(|values| upload(values, encoders.text_shape(), device));
     let total = config.sample.steps;
     let latent = Sampler::new(total, config.sample.guidance, config.train.shift).sample(
         &encoders.orders[&size],
         text,
         config.sample.seed,
-        |tokens, time, text| model.forward(tokens, &[time], text, rope, attention),
+        |tokens, time, text| {
+            model.forward(tokens.cast(network.dtype), &[time], text, rope, attention)
+        },
         |done| report(Event::Sampling { done, total }),
     )?;
     Ok(Video::new(

@@ -8,12 +8,12 @@ use dsv_random::Key;
 
 use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
-use crate::data::{self, Encoders};
+use crate::encoders::Encoders;
 use crate::network::Network;
 use crate::optimizer::AdamW;
 use crate::run::Run;
 use crate::step::Learner;
-use crate::{Error, Event, Report, Settings, memory, sample, trainer};
+use crate::{Error, Event, Report, Settings, base, data, memory, sample, trainer};
 
 /// How [`train`] ended.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub fn train(
     };
     let mut config = match &resumed {
         Some(run) => settings.resolve_resuming(&run.settings()?)?,
-        None => settings.resolve()?,
+        None => settings.resolve_new(report)?,
     };
     if let (Some(out), None) = (&config.out, &resumed) {
         Run::check_vacant(out)?;
@@ -53,9 +53,13 @@ pub fn train(
         Some(run) => run.newest_checkpoint(report)?,
         None => None,
     };
-    let (encoders, found) = (Encoders::new(&config)?, config.device.open()?);
+    let found = config.device.open()?;
+    let encoders = Encoders::open(&config, &found.device, report)?;
     let kept_blocks =
         memory::kept_blocks(&config, encoders.tokens(config.data.size), &found, report)?;
+    if checkpoint.is_none() {
+        base::check(&config, report)?;
+    }
     let dataset = data::dataset(&config, &encoders, report)?;
     let aspect = data::commonest_aspect(&dataset);
     config.sample.aspect.get_or_insert(aspect);

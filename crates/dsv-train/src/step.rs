@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use burn::tensor::Tensor;
 use dsv_dit::Dit;
+use dsv_kernels::layers::squared_norm;
 
 use crate::backward::{Pass, Sums};
 use crate::checkpoint::Progress;
@@ -11,7 +12,7 @@ use crate::config::Weights;
 use crate::device::read;
 use crate::loader::Loader;
 use crate::network::{Network, Watched};
-use crate::optimizer::{AdamW, Update, squared_norm};
+use crate::optimizer::{AdamW, Update};
 use crate::{Error, Metrics, schedule};
 
 /// All that a step changes.
@@ -55,7 +56,7 @@ impl Learner {
                 again: attention,
                 kept_blocks: self.kept_blocks,
             }
-            .run(&batch.upload(&network.encoders, &network.device), &mut sums)?;
+            .run(&batch.upload(network), &mut sums)?;
         }
         let (loss, gradients) = sums.finish();
         let values = read(Tensor::cat(vec![loss, squared_norm(&gradients)], 0))?;

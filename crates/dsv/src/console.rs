@@ -8,6 +8,7 @@ use dsv_train::{Event, Metrics};
 use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const MIB: u64 = 1 << 20;
 /// Skipped clips that are named; the rest are counted.
 const NAMED_SKIPS: u64 = 10;
 
@@ -45,6 +46,11 @@ impl Console {
                     String::new(),
                     false,
                 );
+            }
+            // Configs and tokenizers arrive at once, and need no bar.
+            Event::Download { file, done, total } if total > Some(MIB) => {
+                let [done, total] = [done, total.unwrap_or(0)].map(|bytes| bytes / MIB);
+                self.advance("MiB", done, total, format!("downloading {file}"), false);
             }
             Event::Training { run, step } => {
                 self.line(&format!("run {}, from step {step}", run.display()));

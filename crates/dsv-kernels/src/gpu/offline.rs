@@ -153,7 +153,7 @@ fn launch_layers(like: &CubeTensor) {
     );
     let rows = |count| vec![row.clone(); count];
     for (layer, inputs, kept_from) in [
-        (Layer::LayerNorm, [vec![x()], rows(2)].concat(), 0),
+        (Layer::CentredNorm, [vec![x()], rows(2)].concat(), 0),
         (
             Layer::HeadNorm { heads: 12 },
             [vec![x()], rows(3)].concat(),

@@ -39,7 +39,7 @@ use crate::problem::INDEX_LIMIT;
 /// Added to a variance before its root is taken.
 pub(crate) const NORM_EPSILON: f32 = 1e-6;
 /// GELU's tanh form is `x · sigmoid(x · (GELU_LINEAR + GELU_CUBIC · x²))`.
-pub(crate) const GELU_LINEAR: f32 = 1.595_769_1;
+pub(crate) const GELU_LINEAR: f32 = 1.595_769;
 pub(crate) const GELU_CUBIC: f32 = GELU_LINEAR * 0.044_715;
 /// A norm holds a token in registers.
 const NORM_WIDTH_LIMIT: usize = 8192;
@@ -133,7 +133,7 @@ pub fn layer_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> Tensor<3>
         return plain::layer_norm(x, scale, shift);
     }
     let inputs = vec![x.into_dispatch(), parameter(scale), parameter(shift)];
-    apply(Layer::LayerNorm, inputs)
+    apply(Layer::CentredNorm, inputs)
 }
 
 /// Queries or keys from their projection: divides each token of `[batch, tokens, width]` by its

@@ -14,7 +14,7 @@ pub(crate) enum Layer {
     /// `x`, the weight, the bias.
     Linear,
     /// `x`, the scale, the shift.
-    LayerNorm,
+    CentredNorm,
     /// `x`, the weight, and to rotate, the cosines and the sines.
     HeadNorm { heads: usize },
     /// `x`, whose two middle axes change places.

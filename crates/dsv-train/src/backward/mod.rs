@@ -1,13 +1,14 @@
 //! The backward pass, one block at a time.
 //!
 //! Burn has no hooks and cannot recompute a block. So each part of the model gets a graph of its
-//! own, cut at its inputs, and is run backward from `sum(output * gradient of the output)`.
+//! own, cut at its inputs, and is run backward from the gradient of its output.
 
 use std::collections::BTreeMap;
 
 use burn::module::Module;
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{DType, Gradients, Tensor};
 use dsv_dit::{Block, Conditioning, Dit, Rope, SelfAttention, flow_loss};
+use dsv_kernels::layers::backward_from;
 
 use crate::Error;
 use crate::batch::Batch;
@@ -163,7 +164,7 @@ impl Pass<'_> {
                 Kept::Graph(traced) => *traced,
                 Kept::Input(x) => trace(&blocks[index], *x, self.again)?,
             };
-            let mut found = (output * upstream).sum().backward();
+            let mut found = backward_from(output, upstream);
             upstream = leaves.pass_back(&mut found, &mut totals);
             sums.add(index + 1, gradients(&block, &mut found));
         }
@@ -172,7 +173,10 @@ impl Pass<'_> {
             let pairs = tracked.tensors().into_iter().zip(totals);
             let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
             let mut found = products
-                .fold((embedded * upstream).sum(), Tensor::add)
+                .fold(
+                    (embedded.cast(DType::F32) * upstream.cast(DType::F32)).sum(),
+                    Tensor::add,
+                )
                 .backward();
             sums.add(0, gradients(&embedding, &mut found));
         }

@@ -6,7 +6,7 @@ use super::{Config, Settings};
 use crate::Error;
 
 /// What the weights, and the clips held out, depend on. Each precedes those it decides.
-const FIXED: [&str; 13] = [
+const FIXED: [&str; 15] = [
     "model.preset",
     "model",
     "lora.rank",
@@ -15,8 +15,10 @@ const FIXED: [&str; 13] = [
     "data.fps",
     "data.aspects",
     "data.held_out",
-    "codec",
-    "text",
+    "codec.factor",
+    "codec.channels",
+    "text.tokens",
+    "text.dim",
     "seed",
     "attention.group",
     "attention.predictor.rank",
@@ -30,16 +32,6 @@ const BATCHES: [&str; 6] = [
     "train.accumulate",
     "train.caption_dropout",
     "train.shift",
-];
-
-/// What gives weights their shape and their meaning.
-const WEIGHTS: [&str; 6] = [
-    "model.layers",
-    "model.heads",
-    "model.head_dim",
-    "model.ffn_dim",
-    "codec",
-    "text.dim",
 ];
 
 impl Settings {
@@ -63,13 +55,6 @@ impl Settings {
         }
         config.validate()?;
         Ok(config)
-    }
-}
-
-impl Config {
-    /// Why the weights of a run made with `theirs` do not suit this one, if they do not.
-    pub fn misfit(&self, theirs: &Self) -> Result<Option<String>, Error> {
-        first_change(theirs, self, &WEIGHTS)
     }
 }
 

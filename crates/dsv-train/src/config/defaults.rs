@@ -24,34 +24,10 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
         None if tiny => Size::new(16, 64, 64)?,
         None => Size::new(16, 256, 512)?,
     };
-    let (text, steps, learning_rate, warmup_steps) = match preset {
-        Preset::Tiny => (
-            Text {
-                tokens: 16,
-                dim: 32,
-            },
-            1000,
-            5e-3,
-            20,
-        ),
-        Preset::Small => (
-            Text {
-                tokens: 64,
-                dim: 256,
-            },
-            3000,
-            3e-4,
-            100,
-        ),
-        _ => (
-            Text {
-                tokens: 512,
-                dim: 4096,
-            },
-            10_000,
-            1e-4,
-            500,
-        ),
+    let ([tokens, dim], steps, learning_rate, warmup_steps) = match preset {
+        Preset::Tiny => ([16, 32], 1000, 5e-3, 20),
+        Preset::Small => ([64, 256], 3000, 3e-4, 100),
+        _ => ([512, 4096], 10_000, 1e-4, 500),
     };
     let factor =
         given
@@ -97,8 +73,18 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             columns: Default::default(),
             subset: Default::default(),
         },
-        codec: Codec { factor, channels },
-        text,
+        codec: Codec {
+            model: None,
+            id: None,
+            factor,
+            channels,
+        },
+        text: Text {
+            model: None,
+            id: None,
+            tokens,
+            dim,
+        },
         model: Model {
             preset,
             layers,

@@ -60,7 +60,7 @@ impl Lora {
         } else if self.targets.is_empty() {
             "lora.targets is empty; name some of attn1, attn2 and ffn".into()
         } else if !has_base {
-            "--lora (lora.rank) adapts trained weights; name them with model.base".into()
+            "--lora (lora.rank) adapts trained weights; name them with --model (model.base)".into()
         } else {
             return Ok(());
         };

@@ -4,6 +4,7 @@ mod changes;
 mod defaults;
 mod lora;
 mod mistakes;
+mod pretrained;
 mod settings;
 
 use std::path::PathBuf;
@@ -12,11 +13,13 @@ use std::time::Duration;
 use dsv_attention::AttentionConfig;
 use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
 use dsv_dit::{DitConfig, PATCH, Preset};
+use dsv_encoders::DctCodec;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use lora::{Lora, Target};
 pub use settings::Settings;
 
+use crate::encoders::orders;
 use crate::{DeviceChoice, Error};
 
 /// The version of the config format.
@@ -71,6 +74,9 @@ pub(crate) struct Data {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Codec {
+    /// A pretrained autoencoder, and the digest that tells it from any other.
+    pub model: Option<PathBuf>,
+    pub id: Option<String>,
     pub factor: usize,
     pub channels: usize,
 }
@@ -78,6 +84,8 @@ pub(crate) struct Codec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Text {
+    pub model: Option<PathBuf>,
+    pub id: Option<String>,
     pub tokens: usize,
     pub dim: usize,
 }
@@ -212,7 +220,12 @@ impl Config {
         self.lora.validate(self.model.base.is_some())?;
         self.dit().validate()?;
         self.attention.validate()?;
-        crate::data::Encoders::new(self)?;
+        if self.codec.model.is_none() {
+            orders(
+                self,
+                &DctCodec::new(self.codec.factor, self.codec.channels)?,
+            )?;
+        }
         Ok(())
     }
 
@@ -230,21 +243,29 @@ impl Config {
         )))
     }
 
+    /// A model's name that is no folder here is a hub id, and stays as it is.
+    fn with_absolute_models(mut self) -> Self {
+        let names = [
+            &mut self.model.base,
+            &mut self.codec.model,
+            &mut self.text.model,
+        ];
+        for name in names.into_iter().flatten().filter(|name| name.is_dir()) {
+            *name = std::path::absolute(&*name).unwrap_or_else(|_| name.clone());
+        }
+        self
+    }
+
     /// The text of `run.toml`. Paths become absolute, so that the run works from any folder.
     pub fn to_toml(&self) -> Result<String, Error> {
-        let mut stored = self.clone();
+        let mut stored = self.clone().with_absolute_models();
         let Data {
             path,
             videos,
             cache,
             ..
         } = &mut stored.data;
-        for path in path
-            .iter_mut()
-            .chain(videos)
-            .chain([cache])
-            .chain(&mut stored.model.base)
-        {
+        for path in path.iter_mut().chain(videos).chain([cache]) {
             *path = std::path::absolute(&*path).map_err(Error::io(path))?;
         }
         toml::to_string(&stored)

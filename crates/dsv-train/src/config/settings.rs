@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use dsv_dit::Preset;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
@@ -63,6 +64,19 @@ impl Settings {
         Ok(())
     }
 
+    /// Chooses the model: a preset, or else the run folder, diffusers folder or hub id to start
+    /// from. Sizes that were set for another model are dropped.
+    pub fn set_model(&mut self, name: &str) -> Result<(), Error> {
+        if Value::from(name).try_into::<Preset>().is_ok() {
+            if self.value("model.base").is_some() {
+                self.0.remove("model");
+            }
+            return self.set("model.preset", name);
+        }
+        self.0.remove("model");
+        self.set("model.base", name)
+    }
+
     /// Applies `KEY=VALUE`. A value that is not TOML is taken as text.
     pub fn assign(&mut self, assignment: &str) -> Result<(), Error> {
         let Some((key, value)) = assignment.split_once('=') else {
@@ -111,6 +125,11 @@ impl Settings {
         table
             .try_into()
             .map_err(|error| mistakes::explain(&error, &known.0))
+    }
+
+    /// The text of a config file.
+    pub(crate) fn to_toml(&self) -> String {
+        format!("version = {VERSION}\n\n{}", self.0)
     }
 
     pub(super) fn over(&self, under: &Self) -> Self {

@@ -80,11 +80,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Write a LoRA run's adapters in the form that diffusers loads
+    /// Write a run's model, or its LoRA adapters, in the form that diffusers loads
     Export {
         /// The folder that `dsv train` wrote
         run: PathBuf,
-        /// The folder to write into
+        /// A new or empty folder
         #[arg(long, value_name = "FOLDER")]
         out: PathBuf,
         /// The running average of the weights, or those of the last step [default: ema]
@@ -117,9 +117,16 @@ pub struct Clips {
     /// The folder of a manifest's videos [default: videos/ or video/ beside it]
     #[arg(long, value_name = "DIR")]
     videos: Option<PathBuf>,
-    /// tiny, small, wan-1.3b, 0.8b, 2.7b or 30b [default: tiny]
-    #[arg(long, value_name = "PRESET")]
+    /// tiny, small, wan-1.3b, 0.8b, 2.7b or 30b; or weights to start from: a run, a diffusers
+    /// folder or a hub id [default: tiny]
+    #[arg(long, value_name = "PRESET|FOLDER")]
     model: Option<String>,
+    /// A pretrained autoencoder's folder or hub id [default: the model's own, or the built-in codec]
+    #[arg(long, value_name = "FOLDER")]
+    autoencoder: Option<PathBuf>,
+    /// A T5, UMT5 or CLIP folder or hub id [default: the model's own, or the built-in embedding]
+    #[arg(long, value_name = "FOLDER")]
+    text_encoder: Option<PathBuf>,
     /// In pixels [default: 16x64x64 for tiny, else 16x256x512]
     #[arg(long, value_name = "FRAMESxHEIGHTxWIDTH")]
     size: Option<String>,
@@ -173,7 +180,7 @@ pub struct Training {
     /// Fix each head's share of keys, and force sparse attention throughout stage 2
     #[arg(long, value_name = "D")]
     density: Option<f64>,
-    /// Train only adapters of this rank, on the weights of model.base
+    /// Train only adapters of this rank, on the weights that --model names
     #[arg(long, value_name = "RANK")]
     lora: Option<u64>,
     /// Steps between checkpoints [default: 500]

@@ -30,7 +30,11 @@ impl Clips {
         set(settings, "data.subset.filter", &self.filter)?;
         set(settings, "data.subset.min_seconds", &self.min_seconds)?;
         set(settings, "data.subset.max_seconds", &self.max_seconds)?;
-        set(settings, "model.preset", &self.model)?;
+        if let Some(name) = &self.model {
+            settings.set_model(name)?;
+        }
+        set(settings, "codec.model", &self.autoencoder)?;
+        set(settings, "text.model", &self.text_encoder)?;
         set(settings, "data.size", &self.size)
     }
 

@@ -77,8 +77,11 @@ fn the_exported_adapters_add_up_to_the_trained_model() {
 fn a_mistake_with_lora_gets_one_message() {
     let folder = with_base();
     for (flags, cause) in [
-        ("--set model.base=nowhere", "nowhere does not exist"),
-        ("--set model.layers=1", "model.layers = 2, not 1"),
+        ("--set model.base=nowhere", "no preset or folder nowhere"),
+        (
+            "--set model.layers=1",
+            "model.layers = 2, and this run has 1",
+        ),
         ("--set lora.targets=[]", "lora.targets is empty"),
         ("--set lora.targets=['mlp']", "`ffn`"),
         ("--set lora.alpha=0", "lora.alpha"),
@@ -87,6 +90,5 @@ fn a_mistake_with_lora_gets_one_message() {
     }
     folder.refuses("train --lora 4", "model.base");
     folder.refuses("export base --out short.toml", "not a folder");
-    folder.refuses("export base --out made", "without LoRA");
-    assert!(!folder.path("runs").exists() && !folder.path("made").exists());
+    assert!(!folder.path("runs").exists());
 }

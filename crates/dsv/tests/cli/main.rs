@@ -7,6 +7,7 @@ mod lora;
 mod memory;
 mod mistakes;
 mod optimizer;
+mod pretrained;
 mod resume;
 #[cfg(unix)]
 mod running;
@@ -50,6 +51,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_dsv"));
         command
             .args(args.split_whitespace())
+            .env("HF_HUB_OFFLINE", "1")
             .current_dir(self.0.path());
         command
     }

@@ -50,7 +50,7 @@ impl Layers for CubeBackend {
         let inputs: Vec<_> = inputs.into_iter().map(into_contiguous).collect();
         match (layer, &inputs[..]) {
             (Layer::Linear, [x, weight, bias]) => linear::forward(x, weight, bias),
-            (Layer::LayerNorm, [x, scale, shift]) => Norm::layer(x, scale, shift).forward(),
+            (Layer::CentredNorm, [x, scale, shift]) => Norm::layer(x, scale, shift).forward(),
             (Layer::HeadNorm { heads }, [x, weight, tables @ ..]) => {
                 Norm::heads(x, weight, heads, tables).forward()
             }
@@ -73,7 +73,7 @@ impl Layers for CubeBackend {
             (Layer::Linear, [x, weight, _]) => {
                 return linear::backward(x, weight, &d_output, wanted);
             }
-            (Layer::LayerNorm, [x, scale, shift]) => {
+            (Layer::CentredNorm, [x, scale, shift]) => {
                 Norm::layer(x, scale, shift).backward(&d_output)
             }
             (Layer::HeadNorm { heads }, [x, weight, tables @ ..]) => {

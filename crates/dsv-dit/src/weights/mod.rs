@@ -1,14 +1,15 @@
 //! Fills and reads the model's parameters, under diffusers' names and in its layouts.
 
-#[path = "lora.rs"]
+mod init;
 mod lora;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{Device, Tensor, TensorData};
 use rayon::prelude::*;
+use std::collections::BTreeMap;
 
-use crate::init::initial_values;
 use crate::{Dit, DitConfig, Error, PATCH};
+use init::initial_values;
 
 /// Parts of a path through the modules, and what diffusers calls them.
 const RENAMES: [(&str, &str); 8] = [
@@ -233,6 +234,13 @@ impl Dit {
             Ok(None)
         })?;
         Ok(weights)
+    }
+
+    /// The name and the shape of each parameter that [`load`](Self::load) asks for.
+    pub fn weight_shapes(config: &DitConfig) -> Result<BTreeMap<String, Vec<usize>>, Error> {
+        let weights = Self::skeleton(config, &Device::flex())?.lazy_weights()?;
+        let shape = |weight: &Weight| (weight.name().to_owned(), weight.shape());
+        Ok(weights.iter().map(shape).collect())
     }
 
     /// Every parameter in f32, as [`load`](Self::load) takes it.

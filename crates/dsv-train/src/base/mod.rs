@@ -1,0 +1,110 @@
+//! The weights that a new run starts from: random ones, another run's, or a diffusers model's.
+
+pub(crate) mod diffusers;
+pub(crate) mod predictors;
+
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use dsv_attention::{Mode, SparseAttention};
+use dsv_dit::Dit;
+use dsv_weights::Hub;
+
+use crate::config::Config;
+use crate::hub::with_hub;
+use crate::run::Run;
+use crate::{Error, Event, Report, Settings};
+use diffusers::Transformer;
+
+pub(crate) enum Base {
+    Run(Run),
+    Diffusers(Box<Transformer>),
+}
+
+impl Base {
+    pub fn open(name: &Path, hub: &Hub) -> Result<Self, Error> {
+        if Run::is_at(name) {
+            return Run::open(name).map(Self::Run);
+        }
+        if !name.exists() && name.components().count() == 1 {
+            return Err(Error::Config(format!(
+                "there is no preset or folder {}; a model is tiny, small, wan-1.3b, 0.8b, 2.7b, 30b, \
+                 a run's folder, a diffusers folder, or a hub id such as owner/name",
+                name.display()
+            )));
+        }
+        Ok(Self::Diffusers(Box::new(Transformer::open(name, hub)?)))
+    }
+
+    /// The settings that its weights were trained with, as far as it tells.
+    pub fn settings(&self) -> Result<Settings, Error> {
+        match self {
+            Self::Run(run) => run.settings()?.heritage(),
+            Self::Diffusers(transformer) => transformer.settings(),
+        }
+    }
+}
+
+/// Fetches the weights of `model.base` and checks their shapes, before any time goes into the data.
+pub(crate) fn check(config: &Config, report: &mut Report) -> Result<(), Error> {
+    let Some(name) = &config.model.base else {
+        return Ok(());
+    };
+    let foreign = with_hub(report, |hub| match Base::open(name, hub)? {
+        Base::Diffusers(model) => model.weights(&config.dit()).map(|_| !model.is_exported()),
+        Base::Run(_) => Ok(false),
+    })?;
+    for (given, part, flag) in [
+        (&config.codec.model, "video codec", "--autoencoder"),
+        (&config.text.model, "caption embedding", "--text-encoder"),
+    ] {
+        if foreign && given.is_none() {
+            report(Event::Note(format!(
+                "using the built-in {part}, which {} was not trained with; name its own with {flag}",
+                name.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `model.base` or random weights, with new adapters if the run has LoRA. `attention` gets the
+/// base's predictors.
+pub(crate) fn first_model(
+    config: &Config,
+    attention: &mut SparseAttention,
+    device: &Device,
+    report: &mut Report,
+) -> Result<Dit, Error> {
+    let Some(name) = &config.model.base else {
+        return Ok(Dit::random(&config.dit(), config.seed, device)?);
+    };
+    let (model, saved, source) = match Base::open(name, &Hub::from_env())? {
+        Base::Run(run) => {
+            let (theirs, checkpoint) =
+                (run.settings()?.resolve()?, run.trained_checkpoint(report)?);
+            // Its adapters become part of the weights.
+            let model = checkpoint.model(&theirs, config.weights, device)?;
+            let source = format!("step {} of {}", checkpoint.progress.step, name.display());
+            let saved = Some(checkpoint.attention()?.tensors);
+            (model.materialize().unfreeze(), saved, source)
+        }
+        Base::Diffusers(transformer) => (
+            transformer.load(&config.dit(), device)?,
+            predictors::read(&transformer.place)?,
+            name.display().to_string(),
+        ),
+    };
+    let found = match saved.map(|saved| predictors::adopt(attention, saved)) {
+        _ if config.attention.mode != Mode::Dsv => "",
+        Some(true) => ", with its predictors",
+        Some(false) => "; its predictors are of another size, so new ones are initialised",
+        None => "; it has no predictors, so new ones are initialised",
+    };
+    report(Event::Note(format!("starting from {source}{found}")));
+    if config.lora.is_on() {
+        return Ok(config.lora.apply(model, config.seed)?);
+    }
+    Ok(model)
+}

@@ -1,0 +1,111 @@
+//! The settings that follow from the pretrained models that a new run names. The run stores them,
+//! so it can be opened later without those models.
+
+use std::path::PathBuf;
+
+use burn::tensor::Device;
+use dsv_data::Size;
+use dsv_encoders::{TextEncoder, VideoCodec};
+use dsv_weights::Hub;
+use toml::Value;
+
+use super::{Config, Settings};
+use crate::base::Base;
+use crate::encoders::{autoencoder, orders, text_model};
+use crate::hub::with_hub;
+use crate::{Error, Report};
+
+/// What gives weights their shape.
+const SHAPE: [&str; 7] = [
+    "model.layers",
+    "model.heads",
+    "model.head_dim",
+    "model.ffn_dim",
+    "codec.factor",
+    "codec.channels",
+    "text.dim",
+];
+
+/// What else a run takes from the one that it starts from, unless it says otherwise.
+const INHERITED: [&str; 7] = [
+    "model.preset",
+    "codec.model",
+    "text.model",
+    "text.tokens",
+    "data.size",
+    "data.fps",
+    "train.shift",
+];
+
+impl Settings {
+    /// Those that a run started from these weights takes over.
+    pub(crate) fn heritage(&self) -> Result<Self, Error> {
+        let mut heritage = Self::default();
+        // The preset goes first, since setting it clears the model's sizes.
+        for key in INHERITED.iter().chain(&SHAPE) {
+            if let Some(value) = self.value(key) {
+                heritage.set(key, value)?;
+            }
+        }
+        Ok(heritage)
+    }
+
+    /// The config of a new run.
+    pub(crate) fn resolve_new(&self, report: &mut Report) -> Result<Config, Error> {
+        with_hub(report, |hub| self.inspect(hub, true))
+    }
+
+    /// Enough of it to decode clips. The text encoder, which may be a long download, is left alone.
+    pub(crate) fn resolve_for_clips(&self, report: &mut Report) -> Result<Config, Error> {
+        with_hub(report, |hub| self.inspect(hub, false))
+    }
+
+    fn inspect(&self, hub: &Hub, with_text: bool) -> Result<Config, Error> {
+        let base = self.complete()?.model.base;
+        let inherited = match &base {
+            Some(name) => Base::open(name, hub)?.settings()?,
+            None => Self::default(),
+        };
+        let (mut settings, device) = (self.over(&inherited), Device::flex());
+        // A size that a model decides may be given, but only as it is.
+        let decide = |settings: &mut Self, key: &str, value: usize, by: &PathBuf| match self
+            .get::<usize>(key)?
+        {
+            Some(given) if given != value => Err(Error::Config(format!(
+                "{key} is {given}, but {} has {value}; leave it out",
+                by.display()
+            ))),
+            _ => settings.set(key, value),
+        };
+
+        let mut codec = None;
+        if let Some(name) = settings.get::<PathBuf>("codec.model")? {
+            let model = codec.insert(autoencoder(&name, hub, &device)?);
+            decide(&mut settings, "codec.factor", model.factor(), &name)?;
+            decide(&mut settings, "codec.channels", model.channels(), &name)?;
+            settings.set("codec.id", model.id())?;
+            if self.value("data.size").is_none() {
+                let [frames, height, width] = settings.complete()?.data.size.dims();
+                let frames = (frames - 1).next_multiple_of(model.frame_factor()) + 1;
+                settings.set("data.size", Size::new(frames, height, width)?)?;
+            }
+        }
+        if let Some(name) = settings.get::<PathBuf>("text.model")?.filter(|_| with_text) {
+            let model = text_model(&name, &settings.complete()?, hub, &device)?;
+            decide(&mut settings, "text.dim", model.shape()[1], &name)?;
+            settings.set("text.id", model.id())?;
+        }
+        if let Some(base) = &base {
+            for key in SHAPE {
+                let pair = inherited.value(key).zip(settings.value(key));
+                if let Some((theirs, ours)) = pair.filter(|(a, b): &(&Value, &Value)| a != b) {
+                    let problem = format!("it has {key} = {theirs}, and this run has {ours}");
+                    return Err(Error::file(base, problem + "; the two must be the same"));
+                }
+            }
+        }
+        let config = settings.resolve()?.with_absolute_models();
+        codec.map(|codec| orders(&config, &codec)).transpose()?;
+        Ok(config)
+    }
+}
