@@ -7,7 +7,7 @@ use std::time::Instant;
 use burn::tensor::{Device, Distribution, Tensor};
 use dsv_attention::{AttentionConfig, Density};
 use dsv_dit::{Dit, Rope, Sampler, TokenOrder};
-use dsv_train::{Event, Settings};
+use dsv_train::{Event, Ranks, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::case::{CHANNELS, Case, Kind, SIDE, TEXT};
@@ -117,6 +117,7 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     dsv_train::train(
         &settings,
         false,
+        &Ranks::default(),
         &AtomicBool::new(false),
         &mut |event| match event {
             Event::Note(note) => eprintln!("{note}"),

@@ -28,6 +28,16 @@ pub enum Error {
     Plan(#[from] dsv_planner::Error),
 }
 
+impl Error {
+    /// The rank that died or fell silent, so that it could not give a reason of its own.
+    pub fn vanished_rank(&self) -> Option<usize> {
+        match self {
+            Self::Lost { rank, reason } if !reason.starts_with("failed: ") => Some(*rank),
+            _ => None,
+        }
+    }
+}
+
 /// For the seams that carry only attention's errors. [`Group::check`](crate::Group::check) gives
 /// a lost rank's error back as it was.
 impl From<Error> for dsv_kernels::Error {

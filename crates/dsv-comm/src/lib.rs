@@ -54,5 +54,6 @@ pub use cuda::CudaTransport;
 pub use error::Error;
 pub use group::Group;
 pub use link::{Launch, Timeouts};
+pub use planning::describe;
 pub use split::Split;
 pub use world::World;

@@ -1,9 +1,12 @@
 //! Keeps the plans up with the budgets and the measured unions. Only a sequence's first rank does
 //! this, and it tells the others, so that no rounding can make them disagree.
 
+use dsv_attention::SparseAttention;
 use dsv_planner::{BlockLoad, BlockPlan, Demand, Job, deal_heads, plan};
 use serde::{Deserialize, Serialize};
 
+use crate::attention::grain;
+use crate::context::load;
 use crate::{ContextConfig, Error};
 
 /// The change in any head's density, as a share of it, that calls for a new plan.
@@ -90,6 +93,14 @@ impl Planning {
         self.kept.clear();
         Ok(())
     }
+}
+
+/// Gives `job` the budgets and the pattern that `attention` would use on its next step.
+pub fn describe(attention: &SparseAttention, job: &mut Job) {
+    job.grain = grain(attention.pattern());
+    job.blocks = (0..job.blocks.len())
+        .map(|it| load(attention, it))
+        .collect();
 }
 
 fn is_near(then: &BlockLoad, now: &BlockLoad, drift: f64) -> bool {

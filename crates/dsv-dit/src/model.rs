@@ -33,8 +33,8 @@ pub struct Dit {
 }
 
 impl Dit {
-    /// A model whose parameters have shapes but take no memory yet.
-    pub(crate) fn skeleton(config: &DitConfig, device: &Device) -> Result<Self, Error> {
+    /// A model whose parameters have their shapes, are zero, and take no memory until they are read.
+    pub fn skeleton(config: &DitConfig, device: &Device) -> Result<Self, Error> {
         config.validate()?;
         let head = Head {
             proj_out: Linear::new(config.width(), config.token_dim(), device),

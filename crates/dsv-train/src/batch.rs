@@ -11,6 +11,7 @@ use crate::Error;
 use crate::config::Config;
 use crate::encoders::Encoders;
 use crate::network::Network;
+use crate::ranks::View;
 
 pub(crate) struct Batch {
     /// `[batch, tokens, token_dim]`, as is `velocity`.
@@ -82,12 +83,15 @@ impl HostBatch {
         })
     }
 
-    pub fn upload(self, network: &Network) -> Batch {
+    /// Keeps the tokens of `view`.
+    pub fn upload(self, network: &Network, view: &View) -> Batch {
         let (encoders, device) = (&network.encoders, &network.device);
         let shape = encoders.orders[&self.size].token_shape();
         Batch {
-            noisy: upload(self.noisy, shape, device).cast(network.dtype),
-            velocity: upload(self.velocity, shape, device),
+            noisy: view
+                .own(upload(self.noisy, shape, device))
+                .cast(network.dtype),
+            velocity: view.own(upload(self.velocity, shape, device)),
             times: self.times,
             text: upload(self.text, encoders.text_shape(), device),
         }

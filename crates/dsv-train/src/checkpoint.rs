@@ -5,16 +5,19 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::{Device, Tensor, TensorData};
-use dsv_attention::{Snapshot, SparseAttention};
+use burn::tensor::{Tensor, TensorData};
+use dsv_attention::Snapshot;
+use dsv_comm::Group;
 use dsv_dit::Dit;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::config::{Config, Weights};
+use crate::network::Network;
 use crate::optimizer::AdamW;
 use crate::parameters::{values, with_values};
+use crate::ranks::Holding;
 use crate::tensor_file::{self, Entry, TensorFile};
 
 const FORMAT: &str = "dsv-checkpoint";
@@ -38,13 +41,9 @@ pub(crate) struct Progress {
     pub clips: u64,
 }
 
-pub(crate) fn save(
-    path: &Path,
-    progress: Progress,
-    model: &Dit,
-    optimizer: &AdamW,
-    attention: &SparseAttention,
-) -> Result<(), Error> {
+/// The model and the optimiser's state, in the order of the file.
+fn entries(network: &Network, optimizer: &AdamW) -> Result<Vec<Entry>, Error> {
+    let model = &network.model;
     let mut parts = vec![(MODEL, model.clone())];
     for (prefix, tensors) in [
         (EMA, optimizer.average.as_ref()),
@@ -55,7 +54,11 @@ pub(crate) fn save(
     }
     let mut entries = Vec::new();
     for (prefix, part) in parts {
-        let weights = part.lazy_weights()?.into_iter();
+        let weights = network
+            .holding
+            .whole(&part, |all| all)
+            .lazy_weights()?
+            .into_iter();
         let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
         entries.extend(weights.map(|weight| Entry {
             name: format!("{prefix}{}", weight.name()),
@@ -63,7 +66,27 @@ pub(crate) fn save(
             fetch: Box::new(|| weight.read().map_err(io::Error::other)),
         }));
     }
-    let snapshot = attention.snapshot();
+    Ok(entries)
+}
+
+/// What the other ranks do while rank 0 saves: where they hold shards, they hand them over.
+pub(crate) fn assist(network: &Network, optimizer: &AdamW) -> Result<(), Error> {
+    if network.holding.sharers().is_some() {
+        for entry in entries(network, optimizer)? {
+            (entry.fetch)().map_err(|error| Error::Device(error.to_string()))?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn save(
+    path: &Path,
+    progress: Progress,
+    network: &Network,
+    optimizer: &AdamW,
+) -> Result<(), Error> {
+    let mut entries = entries(network, optimizer)?;
+    let snapshot = network.attention.snapshot();
     entries.extend(snapshot.tensors.into_iter().map(|(name, data)| Entry {
         name: format!("{ATTENTION}{name}"),
         shape: data.shape().to_vec(),
@@ -77,7 +100,12 @@ pub(crate) fn save(
             ("attention", serde_json::to_string(&snapshot.state)?),
         ];
         let fields = HashMap::from(fields.map(|(name, text)| (name.to_owned(), text)));
-        tensor_file::write(partial, fields, entries)
+        tensor_file::write(partial, fields, entries)?;
+        // A shard that did not arrive was read as zeros.
+        let sharers = network.holding.sharers();
+        sharers
+            .map_or(Ok(()), Group::check)
+            .map_err(io::Error::other)
     };
     Ok(dsv_data::write_atomically(path, write)?)
 }
@@ -134,19 +162,26 @@ impl Checkpoint {
         self.read(if averaged { EMA } else { MODEL }, name)
     }
 
-    pub fn model(&self, config: &Config, weights: Weights, device: &Device) -> Result<Dit, Error> {
+    pub fn model(
+        &self,
+        config: &Config,
+        weights: Weights,
+        holding: &Holding,
+    ) -> Result<Dit, Error> {
         let read = |name: &str| self.weight(name, weights);
-        let mut model = Dit::load(&config.dit(), device, read);
+        let mut model = holding.load(read);
         if config.lora.is_on() {
             model = model.and_then(|model| config.lora.apply(model, config.seed)?.reload(read));
         }
         model.map_err(|error| Error::file(&self.path, error))
     }
 
-    /// The state for `model`. An average that was not kept so far starts from its weights.
-    pub fn optimizer(&self, model: &Dit, averaging: bool) -> Result<AdamW, Error> {
+    /// The state for the network's model. An average that was not kept so far starts from its weights.
+    pub fn optimizer(&self, network: &Network, averaging: bool) -> Result<AdamW, Error> {
         let load = |prefix| -> Result<Vec<Tensor<1>>, Error> {
-            let loaded = model.clone().reload(|name| self.read(prefix, name));
+            let loaded = network
+                .holding
+                .reload(&network.model, |name| self.read(prefix, name));
             Ok(values(
                 &loaded.map_err(|error| Error::file(&self.path, error))?,
             ))

@@ -72,7 +72,7 @@ pub fn prepare(settings: &Settings, report: &mut Report) -> Result<Dataset, Erro
     let config = settings.resolve_new(report)?;
     // The built-in encoders need no device, so a host with a broken one can still prepare.
     let device = match config.codec.model.is_some() || config.text.model.is_some() {
-        true => config.device.open()?.device,
+        true => config.device.open(0)?.device,
         false => Device::flex(),
     };
     dataset(&config, &Encoders::open(&config, &device, report)?, report)

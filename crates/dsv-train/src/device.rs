@@ -19,7 +19,7 @@ pub enum DeviceChoice {
     Auto,
     /// The processor.
     Cpu,
-    /// The first NVIDIA GPU.
+    /// An NVIDIA GPU.
     Cuda,
     /// A Vulkan, Metal or DirectX adapter, a software one if there is no other.
     Wgpu,
@@ -31,6 +31,8 @@ pub(crate) struct Found {
     pub kind: DeviceChoice,
     /// A wgpu adapter that is emulated on the processor.
     pub software: bool,
+    /// The ranks that compute on it.
+    pub sharers: usize,
 }
 
 impl DeviceChoice {
@@ -50,6 +52,7 @@ impl DeviceChoice {
                     software: device == Device::wgpu(DeviceKind::Cpu),
                     device,
                     kind,
+                    sharers: 1,
                 };
                 let mut found: Vec<_> = devices.into_iter().map(found).collect();
                 found.sort_by_key(|found| found.software);
@@ -57,11 +60,16 @@ impl DeviceChoice {
             })
     }
 
-    pub(crate) fn open(self) -> Result<Found, Error> {
+    /// The best device; on CUDA, the ranks of a host take its GPUs in turn.
+    pub(crate) fn open(self, local_rank: usize) -> Result<Found, Error> {
         let found = self
             .all()
             .find(|found| self != Self::Auto || !found.software);
-        let found = found.ok_or_else(|| self.absent())?;
+        let mut found = found.ok_or_else(|| self.absent())?;
+        if found.kind == Self::Cuda {
+            let mut gpus: Vec<_> = Self::Cuda.all().collect();
+            found = gpus.swap_remove(local_rank % gpus.len());
+        }
         found.probe()?;
         Ok(found)
     }

@@ -57,6 +57,12 @@ pub enum Error {
     /// A pretrained model's files are missing, damaged or do not fit its config.
     #[error(transparent)]
     Weights(#[from] dsv_weights::Error),
+    /// The ranks could not meet, or one of them failed.
+    #[error(transparent)]
+    Ranks(#[from] dsv_comm::Error),
+    /// No plan could be made for the cluster.
+    #[error(transparent)]
+    Plan(#[from] dsv_planner::Error),
     /// The model refused its settings, weights or input.
     #[error(transparent)]
     Model(#[from] dsv_dit::Error),
@@ -66,6 +72,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// The rank that died or fell silent, if that is why the job stopped.
+    pub fn vanished_rank(&self) -> Option<usize> {
+        match self {
+            Self::Ranks(error) => error.vanished_rank(),
+            _ => None,
+        }
+    }
+
     pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
         Self::File {
             path: path.to_owned(),

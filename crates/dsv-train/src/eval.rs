@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Tensor;
-use dsv_attention::SparseAttention;
 use dsv_data::Example;
 use dsv_dit::{Dit, flow_loss};
 use serde::Serialize;
 
 use crate::batch::{Draw, HostBatch};
 use crate::device::read;
-use crate::network::{Network, Watched};
-use crate::{Error, Report, Settings, data};
+use crate::network::Network;
+use crate::ranks::View;
+use crate::{Error, Ranks, Report, Settings, data};
 
 /// What [`evaluate`] finds.
 #[derive(Clone, Debug, Serialize)]
@@ -46,44 +46,51 @@ pub(crate) fn held_out_loss(
     network: &Network,
     model: &Dit,
     examples: &[Example],
-    watch: impl Fn(&SparseAttention, usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
+    watch: impl Fn(&View, usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
 ) -> Result<f32, Error> {
-    let Network {
-        config,
-        encoders,
-        device,
-        ropes,
-        ..
-    } = network;
-    let mut total = Tensor::<1>::from_floats([0.0], device);
+    let config = &network.config;
+    let mut total = Tensor::<1>::from_floats([0.0], &network.device);
     let mut attentions = BTreeMap::new();
     for index in 0..config.train.eval_samples {
         let draw = Draw::held_out(examples, index, config);
         let size = draw.size();
-        let attention = &*attentions
+        let attention = attentions
             .entry(size)
             .or_insert_with(|| network.attention_at(size));
-        let watched = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
-            watch(attention, block, q, k)
-        });
-        let batch = HostBatch::new(&[draw], encoders)?.upload(network);
-        let predicted = model.forward(
-            batch.noisy,
-            &batch.times,
-            batch.text,
-            &ropes[&size],
-            &watched,
-        )?;
-        total = total + flow_loss(predicted, batch.velocity);
+        let view = network.view(attention, size, 1)?;
+        let batch = HostBatch::new(&[draw], &network.encoders)?.upload(network, &view);
+        let inputs = (batch.noisy, &batch.times[..], batch.text);
+        let predicted = view.velocity(model, inputs, |block, q, k| watch(&view, block, q, k))?;
+        total = total + flow_loss(predicted, batch.velocity) * view.share;
+    }
+    // Every replica evaluates every clip, since sharded weights need all ranks in step.
+    if let Some(context) = &network.context {
+        total = context.sequence().all_reduce(total)?;
     }
     Ok(read(total)?[0] / config.train.eval_samples as f32)
 }
 
 /// Evaluates a run's newest checkpoint, with `settings` on top of the run's own.
-pub fn evaluate(run: &Path, settings: &Settings, report: &mut Report) -> Result<Evaluation, Error> {
-    let (network, step) = Network::load(run, settings, report)?;
+pub fn evaluate(
+    run: &Path,
+    settings: &Settings,
+    ranks: &Ranks,
+    report: &mut Report,
+) -> Result<Evaluation, Error> {
+    ranks.run(|| measure(run, settings, ranks, report))
+}
+
+fn measure(
+    run: &Path,
+    settings: &Settings,
+    ranks: &Ranks,
+    report: &mut Report,
+) -> Result<Evaluation, Error> {
+    let (network, step) = Network::load(run, settings, ranks, report)?;
     let config = &network.config;
-    let examples = data::dataset(config, &network.encoders, report)?.held_out;
+    let examples = ranks
+        .leader_first(|| data::dataset(config, &network.encoders, report))?
+        .held_out;
     if examples.is_empty() {
         return Err(Error::file(
             run,
@@ -91,11 +98,8 @@ pub fn evaluate(run: &Path, settings: &Settings, report: &mut Report) -> Result<
         ));
     }
     let sums = RefCell::new(vec![BlockEvaluation::default(); config.model.layers]);
-    let measure = |attention: &SparseAttention, block: usize, q: &Tensor<4>, k: &Tensor<4>| {
-        let (measured, sum) = (
-            attention.measure(block, q, k)?,
-            &mut sums.borrow_mut()[block],
-        );
+    let measure = |view: &View, block: usize, q: &Tensor<4>, k: &Tensor<4>| {
+        let (measured, sum) = (view.measure(block, q, k)?, &mut sums.borrow_mut()[block]);
         sum.recall += measured.recall;
         sum.density += measured.density;
         Ok(())

@@ -4,7 +4,7 @@
 //! ```
 //! use std::sync::atomic::AtomicBool;
 //!
-//! use dsv_train::{Settings, train};
+//! use dsv_train::{Ranks, Settings, train};
 //!
 //! let folder = tempfile::tempdir()?;
 //! let mut settings = Settings::default();
@@ -13,7 +13,8 @@
 //! settings.set("data.cache", folder.path().join("cache"))?;
 //! settings.set("data.size", "2x16x16")?;
 //! settings.set("train.steps", 2)?;
-//! let outcome = train(&settings, false, &AtomicBool::new(false), &mut |_| {})?;
+//! let (ranks, stop) = (Ranks::default(), AtomicBool::new(false));
+//! let outcome = train(&settings, false, &ranks, &stop, &mut |_| {})?;
 //! assert!(outcome.run.join("sample.gif").is_file());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -37,6 +38,8 @@ mod metrics;
 mod network;
 mod optimizer;
 mod parameters;
+mod plan;
+mod ranks;
 mod run;
 mod sample;
 mod schedule;
@@ -53,6 +56,8 @@ pub use error::Error;
 pub use eval::{BlockEvaluation, Evaluation, evaluate};
 pub use export::export;
 pub use metrics::Metrics;
+pub use plan::plan;
+pub use ranks::Ranks;
 pub use sample::sample;
 pub use start::{Outcome, train};
 

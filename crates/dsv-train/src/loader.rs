@@ -11,7 +11,7 @@ use crate::batch::{HostBatch, Shuffle};
 use crate::config::Config;
 use crate::encoders::Encoders;
 
-/// Yields `train.accumulate` batches for each step, in order. The thread ends when this is dropped.
+/// Yields one replica's share of each step's batches, in order. The thread ends when this is dropped.
 pub(crate) struct Loader(Receiver<Result<HostBatch, Error>>);
 
 impl Loader {
@@ -20,6 +20,7 @@ impl Loader {
         examples: &'scope [Example],
         encoders: &'scope Encoders,
         config: Config,
+        replica: usize,
         steps: RangeInclusive<u64>,
     ) -> Self {
         // One batch waits here and one in the thread, however many a step has.
@@ -28,7 +29,8 @@ impl Loader {
             let mut shuffle = Shuffle::default();
             for step in steps {
                 let draws = shuffle.draws(examples, step, &config);
-                for draws in draws.chunks(config.train.batch) {
+                let batches = draws.chunks(config.train.batch);
+                for draws in batches.skip(replica).step_by(config.parallel.replicas) {
                     if sender.send(HostBatch::new(draws, encoders)).is_err() {
                         return;
                     }

@@ -7,7 +7,7 @@ use dsv_kernels::layers::LayerPath;
 
 use crate::config::{Config, Target};
 use crate::device::Found;
-use crate::{DeviceChoice, Error, Event, Report};
+use crate::{DeviceChoice, Error, Event, Ranks, Report};
 
 const GIB: f64 = (1_u64 << 30) as f64;
 /// The share of free memory that is planned with. The rest is for the allocator and the runtime.
@@ -65,9 +65,11 @@ struct Estimate {
 }
 
 impl Estimate {
-    fn new(config: &Config, tokens: usize, figures: &Figures) -> Result<Self, Error> {
+    /// For one of `ranks`.
+    fn new(config: &Config, tokens: usize, ranks: usize, figures: &Figures) -> Result<Self, Error> {
         let (dit, batch) = (config.dit(), config.train.batch as f64);
         let (width, ffn_dim) = (dit.width() as f64, dit.ffn_dim as f64);
+        let tokens = tokens.div_ceil(ranks / config.parallel.replicas);
         let (tokens, text) = (batch * tokens as f64, batch * config.text.tokens as f64);
 
         // In one block: the values in the adapters, and in the matrices that they are added to.
@@ -90,15 +92,20 @@ impl Estimate {
 
         let values = tokens * (figures.widths * width + figures.ffn_dims * ffn_dim)
             + text * TEXT_WIDTHS * width;
-        let graph = figures.bytes * (values + adapted);
+        // With shards, a block's graph holds its gathered weights, and its gradients are whole at first.
+        let (sharers, gathered) = match config.parallel.shard && ranks > 1 {
+            true => (ranks as f64, 4.0 * weights / dit.layers as f64),
+            false => (1.0, 0.0),
+        };
+        let graph = figures.bytes * (values + adapted) + gathered;
         let token_dim = (dit.channels * PATCH * PATCH) as f64;
         Ok(Self {
             layers: dit.layers,
-            state: 4.0 * (frozen + copies * trained),
+            state: 4.0 * (frozen + copies * trained) / sharers,
             outer: 4.0 * tokens * (OUTER_WIDTHS * width + OUTER_TOKEN_DIMS * token_dim),
             input: figures.bytes * tokens * width,
             graph,
-            backward: (figures.backward - 1.0) * graph + 4.0 * adapted,
+            backward: (figures.backward - 1.0) * graph + 4.0 * adapted + gathered,
         })
     }
 
@@ -123,13 +130,16 @@ impl Estimate {
             if train.batch > 1 {
                 changes.push("lower train.batch and raise train.accumulate");
             }
-            changes.push("choose a smaller --size");
+            changes.push("choose a smaller --size or more --ranks");
         }
         if !config.lora.is_on() && self.state > budget / 2.0 {
             if train.ema > 0.0 && self.peak(1) - self.state / 5.0 <= budget {
                 changes.push("set train.ema = 0");
             }
             changes.push("train adapters with --lora");
+            if !config.parallel.shard {
+                changes.push("set parallel.shard = true on several --ranks");
+            }
         }
         changes.push("choose a smaller --model");
         changes.join(", or ")
@@ -141,6 +151,7 @@ pub(crate) fn kept_blocks(
     config: &Config,
     tokens: usize,
     found: &Found,
+    ranks: &Ranks,
     report: &mut Report,
 ) -> Result<usize, Error> {
     let figures = match LayerPath::of(&found.device) {
@@ -150,7 +161,7 @@ pub(crate) fn kept_blocks(
             ..FUSED
         },
     };
-    let estimate = Estimate::new(config, tokens, &figures)?;
+    let estimate = Estimate::new(config, tokens, ranks.count(), &figures)?;
     let free = match found.kind {
         DeviceChoice::Cpu => free_host_bytes(),
         _ => dsv_kernels::spare_memory(&found.device),
@@ -158,7 +169,7 @@ pub(crate) fn kept_blocks(
     let (budget, source) = match config.train.memory_gib {
         Some(gib) => (Some(gib * GIB), "train.memory_gib allows"),
         None => (
-            free.map(|free| USABLE * free as f64),
+            free.map(|free| USABLE * (free / found.sharers as u64) as f64),
             "the device can spare",
         ),
     };
@@ -166,6 +177,8 @@ pub(crate) fn kept_blocks(
         Some(kept) => kept.min(estimate.layers),
         None => estimate.most_kept(budget.unwrap_or(estimate.peak(1) + BLIND_GRAPHS)),
     };
+    // A recomputed block communicates again, so all ranks must recompute the same ones.
+    let kept = ranks.gather(kept)?.into_iter().fold(kept, usize::min);
     let needed = estimate.peak(kept);
     let mut text = format!("about {:.2} GiB of memory", needed / GIB);
     if let Some(budget) = budget {
@@ -203,7 +216,7 @@ mod tests {
         let mut settings = Settings::default();
         settings.set("model.preset", preset).unwrap();
         let config = settings.resolve().unwrap();
-        let estimate = Estimate::new(&config, tokens, &FUSED).unwrap();
+        let estimate = Estimate::new(&config, tokens, 1, &FUSED).unwrap();
         (config, estimate)
     }
 

@@ -1,20 +1,24 @@
 //! A model together with all that it needs to run on one device.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device};
 use dsv_attention::SparseAttention;
+use dsv_comm::Context;
 use dsv_data::Size;
-use dsv_dit::{Dit, Rope, SelfAttention};
+use dsv_dit::{Dit, Rope};
 use dsv_kernels::layers::LayerPath;
+use dsv_planner::Work;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
 use crate::device::Found;
 use crate::encoders::Encoders;
+use crate::ranks::Holding;
 use crate::run::Run;
-use crate::{Error, Event, Report, Settings, base};
+use crate::{Error, Event, Ranks, Report, Settings, base};
 
 pub(crate) struct Network {
     pub config: Config,
@@ -22,10 +26,13 @@ pub(crate) struct Network {
     pub device: Device,
     /// What the model computes in.
     pub dtype: DType,
+    pub holding: Holding,
     pub model: Dit,
     pub attention: SparseAttention,
-    /// For each bucket.
-    pub ropes: BTreeMap<Size, Rope>,
+    /// Present when there are several ranks.
+    pub context: Option<Context>,
+    /// For this rank's tokens in each bucket that has been used.
+    pub ropes: RefCell<BTreeMap<Size, Rope>>,
 }
 
 impl Network {
@@ -33,7 +40,7 @@ impl Network {
     pub fn new(
         config: Config,
         encoders: Encoders,
-        found: &Found,
+        (found, ranks, work): (&Found, &Ranks, Work),
         checkpoint: Option<(&Checkpoint, Weights)>,
         report: &mut Report,
     ) -> Result<Self, Error> {
@@ -52,6 +59,29 @@ impl Network {
             config.data.size,
             encoders.tokens(config.data.size)
         )));
+        let (parallel, mut context) = (&config.parallel, None);
+        if let Some(group) = ranks.group() {
+            let (model, settings) = (
+                config.planned_model(),
+                parallel.context(group.ranks(), work)?,
+            );
+            context = Some(Context::new(group, model, settings)?);
+            report(Event::Note(format!(
+                "{} ranks, {} to a sequence; weights {}",
+                group.ranks(),
+                group.ranks() / parallel.replicas,
+                if parallel.shard {
+                    "sharded"
+                } else {
+                    "whole on each"
+                }
+            )));
+        }
+        let holding = Holding::new(
+            dit.clone(),
+            &device,
+            ranks.group().filter(|_| parallel.shard),
+        )?;
         let mut attention =
             config
                 .attention
@@ -59,14 +89,10 @@ impl Network {
         let model = match checkpoint {
             Some((checkpoint, weights)) => {
                 attention.restore(checkpoint.attention()?)?;
-                checkpoint.model(&config, weights, &device)?
+                checkpoint.model(&config, weights, &holding)?
             }
-            None => base::first_model(&config, &mut attention, &device, report)?,
+            None => base::first_model(&config, &mut attention, &holding, report)?,
         };
-        let ropes = encoders.orders.iter();
-        let ropes = ropes
-            .map(|(&size, order)| (size, Rope::new(order.positions(), dit.head_dim, &device)))
-            .collect();
         Ok(Self {
             dtype: found.dtype(&config.attention),
             config,
@@ -74,7 +100,9 @@ impl Network {
             device,
             model,
             attention,
-            ropes,
+            holding,
+            context,
+            ropes: RefCell::default(),
         })
     }
 
@@ -89,37 +117,19 @@ impl Network {
     pub fn load(
         run: &std::path::Path,
         settings: &Settings,
+        ranks: &Ranks,
         report: &mut Report,
     ) -> Result<(Self, u64), Error> {
         let run = Run::open(run)?;
         let config = settings.resolve_over(&run.settings()?)?;
         let checkpoint = run.trained_checkpoint(report)?;
-        let saved = Some((&checkpoint, config.weights));
-        let found = config.device.open()?;
-        let encoders = Encoders::open(&config, &found.device, report)?;
-        Ok((
-            Self::new(config, encoders, &found, saved, report)?,
-            checkpoint.progress.step,
-        ))
-    }
-}
-
-/// Sparse attention that first shows each block's queries and keys to a watcher.
-pub(crate) struct Watched<'a, F>(pub &'a SparseAttention, pub F);
-
-impl<F> SelfAttention for Watched<'_, F>
-where
-    F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), dsv_attention::Error>,
-{
-    fn attend(
-        &self,
-        block: usize,
-        q: Tensor<4>,
-        k: Tensor<4>,
-        v: Tensor<4>,
-    ) -> Result<Tensor<4>, dsv_dit::Error> {
-        let Self(attention, watch) = self;
-        watch(block, &q, &k)?;
-        Ok(attention.attend(block, q, k, v)?)
+        let (step, found) = (checkpoint.progress.step, ranks.open(&config)?);
+        ranks.agree(&format!("the checkpoint of step {step}"))?;
+        let encoders = ranks.leader_first(|| Encoders::open(&config, &found.device, report))?;
+        let (saved, place) = (
+            Some((&checkpoint, config.weights)),
+            (&found, ranks, Work::Sample),
+        );
+        Ok((Self::new(config, encoders, place, saved, report)?, step))
     }
 }

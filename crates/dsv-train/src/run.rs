@@ -65,12 +65,15 @@ impl Run {
                 format!("no {SETTINGS} here; name a folder that `dsv train` wrote"),
             ));
         }
-        Ok(Self {
-            path: path.to_owned(),
-            lock: None,
-        })
+        Ok(Self::named(path.to_owned()))
     }
 
+    /// Looks at nothing: a rank other than 0 need not see the folder of a new run.
+    pub fn named(path: PathBuf) -> Self {
+        Self { path, lock: None }
+    }
+
+    /// Only rank 0 locks a run, since only it writes there.
     pub fn lock(&mut self) -> Result<(), Error> {
         let path = self.path.join(LOCK);
         let file = File::create(&path).map_err(Error::io(&path))?;

@@ -8,57 +8,71 @@ use dsv_dit::Sampler;
 
 use crate::batch::upload;
 use crate::network::Network;
-use crate::run::Run;
-use crate::{Error, Event, Report, Settings};
+use crate::{Error, Event, Ranks, Report, Settings};
 
-fn generate(network: &Network, prompt: &str, report: &mut Report) -> Result<Video, Error> {
-    let Network {
-        config,
-        encoders,
-        device,
-        model,
-        ropes,
-        ..
-    } = network;
+/// All ranks take part, and rank 0 gets the video.
+fn generate(
+    network: &Network,
+    prompt: &str,
+    ranks: &Ranks,
+    report: &mut Report,
+) -> Result<Option<Video>, Error> {
+    let (config, encoders) = (&network.config, &network.encoders);
     let size = match config.sample.aspect {
         Some(aspect) => config.decoder()?.size_for(aspect),
         None => config.data.size,
     };
-    let (rope, attention) = (&ropes[&size], &network.attention_at(size));
     let text = [encoders.embed(prompt)?, encoders.embed("")?];
     encoders.unload();
-    let text = text.map(|values| upload(values, encoders.text_shape(), device));
+    let text = text.map(|values| upload(values, encoders.text_shape(), &network.device));
+    let attention = network.attention_at(size);
+    let view = network.view(&attention, size, 1)?;
+    let velocity = |tokens, time, text| {
+        let own = view.velocity(
+            &network.model,
+            (view.own(tokens), &[time], text),
+            |_, _, _| Ok(()),
+        )?;
+        Ok(view.all(own)?)
+    };
     let total = config.sample.steps;
     let latent = Sampler::new(total, config.sample.guidance, config.train.shift).sample(
         &encoders.orders[&size],
         text,
         config.sample.seed,
-        |tokens, time, text| {
-            model.forward(tokens.cast(network.dtype), &[time], text, rope, attention)
-        },
+        velocity,
         |done| report(Event::Sampling { done, total }),
     )?;
-    Ok(Video::new(
-        Format::new(size, config.data.fps)?,
-        encoders.video.decode(&latent, size.dims())?,
-    )?)
+    if !ranks.leads() {
+        return Ok(None);
+    }
+    let rgb = encoders.video.decode(&latent, size.dims())?;
+    encoders.unload();
+    Ok(Some(Video::new(Format::new(size, config.data.fps)?, rgb)?))
 }
 
 /// Writes the sample that ends a run.
 pub(crate) fn write_for_run(
     network: &Network,
     dataset: &Dataset,
-    run: &Run,
+    path: &Path,
+    ranks: &Ranks,
     report: &mut Report,
 ) -> Result<(), Error> {
     let example = dataset.held_out.first().unwrap_or(&dataset.train[0]);
-    let prompt = network.config.sample.prompt.as_ref();
-    let (prompt, path) = (prompt.unwrap_or(&example.caption), run.sample_path());
-    VideoFile::new(&path)?.write(&generate(network, prompt, report)?)?;
-    report(Event::Note(format!(
-        "wrote {} for {prompt:?}",
-        path.display()
-    )));
+    let prompt = network
+        .config
+        .sample
+        .prompt
+        .as_ref()
+        .unwrap_or(&example.caption);
+    if let Some(video) = generate(network, prompt, ranks, report)? {
+        VideoFile::new(path)?.write(&video)?;
+        report(Event::Note(format!(
+            "wrote {} for {prompt:?}",
+            path.display()
+        )));
+    }
     Ok(())
 }
 
@@ -68,14 +82,20 @@ pub fn sample(
     prompt: &str,
     out: &Path,
     settings: &Settings,
+    ranks: &Ranks,
     report: &mut Report,
 ) -> Result<(), Error> {
-    let file = VideoFile::new(out)?;
-    let (network, step) = Network::load(run, settings, report)?;
-    if network.config.attention.mode == Mode::Dsv && network.attention.stage() == Stage::Dense {
-        report(Event::Note(format!(
-            "the run is still in stage 1 at step {step}, so attention is dense"
-        )));
-    }
-    Ok(file.write(&generate(&network, prompt, report)?)?)
+    ranks.run(|| {
+        let file = ranks.leads().then(|| VideoFile::new(out)).transpose()?;
+        let (network, step) = Network::load(run, settings, ranks, report)?;
+        if network.config.attention.mode == Mode::Dsv && network.attention.stage() == Stage::Dense {
+            report(Event::Note(format!(
+                "the run is still in stage 1 at step {step}, so attention is dense"
+            )));
+        }
+        let video = generate(&network, prompt, ranks, report)?;
+        Ok(file
+            .zip(video)
+            .map_or(Ok(()), |(file, video)| file.write(&video))?)
+    })
 }

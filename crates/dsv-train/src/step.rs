@@ -11,9 +11,9 @@ use crate::checkpoint::Progress;
 use crate::config::Weights;
 use crate::device::read;
 use crate::loader::Loader;
-use crate::network::{Network, Watched};
+use crate::network::Network;
 use crate::optimizer::{AdamW, Update};
-use crate::{Error, Metrics, schedule};
+use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
 pub(crate) struct Learner {
@@ -26,7 +26,7 @@ pub(crate) struct Learner {
 
 /// A step whose gradients are known, and which has changed nothing yet.
 pub(crate) struct Measured {
-    /// The ids of its clips.
+    /// The ids of this replica's clips.
     pub clips: Vec<String>,
     started: Instant,
     loss: f32,
@@ -36,30 +36,42 @@ pub(crate) struct Measured {
 
 impl Learner {
     /// Runs the next step's batches forward and backward.
-    pub fn measure(&mut self, loader: &Loader) -> Result<Measured, Error> {
+    pub fn measure(&mut self, loader: &Loader, ranks: &Ranks) -> Result<Measured, Error> {
         let (started, network) = (Instant::now(), &mut self.network);
-        let batches = network.config.train.accumulate;
-        let (mut sums, mut clips) = (Sums::new(batches), Vec::new());
-        for _ in 0..batches {
+        let (batches, replicas) = (
+            network.config.train.accumulate,
+            network.config.parallel.replicas,
+        );
+        let (mut sums, mut clips) = (Sums::default(), Vec::new());
+        for _ in 0..batches / replicas {
             let mut batch = loader.next()?;
             clips.append(&mut batch.clips);
             let order = &network.encoders.orders[&batch.size];
             network.attention.set_positions(order.positions());
-            let attention = &network.attention;
-            let observed = Watched(attention, |block, q: &Tensor<4>, k: &Tensor<4>| {
-                attention.observe(block, q, k)
-            });
+            let view = network.view(&network.attention, batch.size, network.config.train.batch)?;
             Pass {
                 model: &network.model,
-                rope: &network.ropes[&batch.size],
-                attention: &observed,
-                again: attention,
+                holding: &network.holding,
+                share: view.share / batches as f32,
+                rope: &view.rope,
+                attention: &view.watched(|block, q: &_, k: &_| view.observe(block, q, k)),
+                again: &view,
                 kept_blocks: self.kept_blocks,
             }
-            .run(&batch.upload(network), &mut sums)?;
+            .run(&batch.upload(network, &view), &mut sums)?;
         }
-        let (loss, gradients) = sums.finish();
-        let values = read(Tensor::cat(vec![loss, squared_norm(&gradients)], 0))?;
+        // Shards were summed over the ranks as they came, and each rank has a part of their norm.
+        let sharded = network.holding.sharers().is_some();
+        let ((loss, parts), mut gradients) = (sums.finish(), Vec::new());
+        for part in parts {
+            gradients.extend(if sharded { part } else { ranks.sum(part)? });
+        }
+        let norm = squared_norm(&gradients);
+        let totals = match sharded {
+            true => ranks.sum(vec![loss, norm])?,
+            false => [ranks.sum(vec![loss])?, vec![norm]].concat(),
+        };
+        let values = read(Tensor::cat(totals, 0))?;
         Ok(Measured {
             clips,
             started,
@@ -91,7 +103,10 @@ impl Learner {
             };
             self.network.model = self.optimizer.step(self.network.model, update, config);
         }
-        let ended = attention.end_step()?;
+        let ended = match &self.network.context {
+            Some(context) => context.end_step(attention)?,
+            None => attention.end_step()?,
+        };
         let metrics = Metrics {
             step: progress.step,
             stage: ended.stage.number(),

@@ -5,34 +5,42 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use dsv_attention::{AttentionConfig, Mode, Stage};
+use dsv_comm::Context;
 use dsv_data::Dataset;
 
 use crate::loader::Loader;
 use crate::metrics::MetricsLog;
 use crate::run::Run;
 use crate::step::Learner;
-use crate::{Error, Event, Metrics, Report, checkpoint, eval};
+use crate::{Error, Event, Metrics, Ranks, Report, checkpoint, eval};
 
 /// Skipped steps in a row that stop a run.
 const MAX_SKIPS: u64 = 5;
 
-/// Trains to the last step, or until `stop` is set. The step that it returns at is saved.
+/// Trains to the last step, or until `stop` is set. The step that it returns at is saved. Also
+/// returns whether it was stopped.
 pub(crate) fn train(
     mut learner: Learner,
     run: &Run,
     dataset: &Dataset,
+    ranks: &Ranks,
     stop: &AtomicBool,
     report: &mut Report,
-) -> Result<Learner, Error> {
+) -> Result<(Learner, bool), Error> {
     let (config, done) = (learner.network.config.clone(), learner.progress.step);
     let (plan, encoders) = (&config.train, Arc::clone(&learner.network.encoders));
     let mut keeper = Keeper {
-        log: MetricsLog::open(run.metrics_path(), done)?,
+        log: ranks
+            .leads()
+            .then(|| MetricsLog::open(run.metrics_path(), done))
+            .transpose()?,
         run,
         saved: done,
     };
     let mut awaits_calibration = is_timed(&config.attention)
         && (done == 0 || learner.network.attention.stage() == Stage::Dense);
+    // A failure on one rank ends the others at once, so only a rank alone can still save then.
+    let alone = ranks.count() == 1;
     thread::scope(|scope| {
         let steps = done + 1..=plan.steps;
         let loader = Loader::spawn(
@@ -40,11 +48,14 @@ pub(crate) fn train(
             &dataset.train,
             &encoders,
             config.clone(),
+            learner.network.context.as_ref().map_or(0, Context::replica),
             steps.clone(),
         );
         for step in steps {
-            let mut measured = match learner.measure(&loader) {
-                Err(error @ Error::Data(_)) => return keeper.save(&learner).and(Err(error)),
+            let mut measured = match learner.measure(&loader, ranks) {
+                Err(error @ Error::Data(_)) if alone => {
+                    return keeper.save(&learner).and(Err(error));
+                }
                 measured => measured?,
             };
             let clips = std::mem::take(&mut measured.clips);
@@ -66,6 +77,9 @@ pub(crate) fn train(
                     eval::held_out_loss(network, &model, &dataset.held_out, |_, _, _, _| Ok(()))
                         .map(|loss| metrics.held_out_loss = Some(loss));
             }
+            if !alone {
+                std::mem::replace(&mut evaluated, Ok(()))?;
+            }
             keeper.append(&metrics)?;
 
             // A timing cannot be made again, so it is saved before any step rests on it.
@@ -75,7 +89,7 @@ pub(crate) fn train(
             awaits_calibration &= !calibrated;
             let diverged =
                 metrics.skipped && learner.progress.skipped_in_a_row.is_multiple_of(MAX_SKIPS);
-            let stopped = stop.load(Ordering::Relaxed);
+            let stopped = ranks.gather(stop.load(Ordering::Relaxed))?.contains(&true);
             if due(plan.save_every) || calibrated || diverged || stopped || evaluated.is_err() {
                 keeper.save(&learner)?;
             }
@@ -89,10 +103,10 @@ pub(crate) fn train(
                 return Err(Error::Diverged { step, count });
             }
             if stopped {
-                break;
+                return Ok((learner, true));
             }
         }
-        Ok(learner)
+        Ok((learner, false))
     })
 }
 
@@ -104,16 +118,16 @@ fn is_timed(config: &AttentionConfig) -> bool {
 /// Writes the metrics and the checkpoints, and knows what a failure leaves.
 struct Keeper<'a> {
     run: &'a Run,
-    log: MetricsLog,
+    /// Only rank 0 has one.
+    log: Option<MetricsLog>,
     /// The step of the newest checkpoint.
     saved: u64,
 }
 
 impl Keeper<'_> {
     fn append(&mut self, metrics: &Metrics) -> Result<(), Error> {
-        self.log
-            .append(metrics)
-            .map_err(|error| self.unsaved(error))
+        let written = self.log.as_mut().map_or(Ok(()), |log| log.append(metrics));
+        written.map_err(|error| self.unsaved(error))
     }
 
     fn save(&mut self, learner: &Learner) -> Result<(), Error> {
@@ -121,11 +135,13 @@ impl Keeper<'_> {
         if progress.step == self.saved {
             return Ok(());
         }
+        let Some(log) = &self.log else {
+            self.saved = progress.step;
+            return checkpoint::assist(network, &learner.optimizer);
+        };
         let path = self.run.checkpoint_path(progress.step);
-        let (model, optimizer) = (&network.model, &learner.optimizer);
-        self.log
-            .sync()
-            .and_then(|()| checkpoint::save(&path, progress, model, optimizer, &network.attention))
+        log.sync()
+            .and_then(|()| checkpoint::save(&path, progress, network, &learner.optimizer))
             .map_err(|error| self.unsaved(error))?;
         self.saved = progress.step;
         // While steps fail, the older checkpoints may be the only way back.

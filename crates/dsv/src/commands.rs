@@ -1,10 +1,11 @@
 //! Runs each command and prints its result.
 
+use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use dsv_train::{Checks, Evaluation, Event, Settings};
+use dsv_train::{Checks, Evaluation, Event, Ranks, Settings};
 use serde_json::json;
 
 use crate::args::{Command, set};
@@ -12,10 +13,27 @@ use crate::console::Console;
 use crate::signals::Signals;
 
 pub fn run(command: Command) -> Result<ExitCode> {
+    let count = match &command {
+        Command::Train { ranks, .. } => Some(ranks.count),
+        Command::Sample { trained, .. } | Command::Eval { trained, .. } => {
+            Some(trained.ranks.count)
+        }
+        _ => None,
+    };
+    let ranks = &count
+        .map(crate::ranks::start)
+        .transpose()?
+        .unwrap_or_default();
     let mut console = Console::new();
-    let report = &mut |event| console.show(event);
+    let report = &mut |event| {
+        if ranks.leads() {
+            console.show(event);
+        }
+    };
     match command {
-        Command::Train { training, resume } => return train(&training.settings()?, resume, report),
+        Command::Train {
+            training, resume, ..
+        } => return train(&training.settings()?, resume, ranks, report),
         Command::Check {
             path,
             clips,
@@ -50,17 +68,29 @@ pub fn run(command: Command) -> Result<ExitCode> {
             set(&mut settings, "sample.seed", &seed)?;
             set(&mut settings, "sample.steps", &steps)?;
             set(&mut settings, "sample.guidance", &guidance)?;
-            dsv_train::sample(&trained.run, &prompt, &out, &settings, report)?;
-            writeln!(stdout(), "{}", out.display())?;
+            dsv_train::sample(&trained.run, &prompt, &out, &settings, ranks, report)?;
+            print(ranks, out.display())?;
         }
         Command::Eval { trained, json } => {
-            let evaluation = dsv_train::evaluate(&trained.run, &trained.settings()?, report)?;
+            let evaluation =
+                dsv_train::evaluate(&trained.run, &trained.settings()?, ranks, report)?;
             let text = if json {
                 serde_json::to_string(&evaluation)?
             } else {
                 table(&evaluation)
             };
-            writeln!(stdout(), "{text}")?;
+            print(ranks, text)?;
+        }
+        Command::Plan { planning, json } => {
+            let (sizes, profile) = (
+                [planning.tokens, planning.gpus],
+                planning.profile.as_deref(),
+            );
+            let plan = dsv_train::plan(&planning.settings()?, sizes, profile, report)?;
+            match json {
+                true => print(ranks, serde_json::to_string(&plan)?)?,
+                false => print(ranks, plan.to_string().trim_end())?,
+            }
         }
         Command::Export { run, out, weights } => {
             let mut settings = Settings::default();
@@ -87,9 +117,22 @@ pub fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn train(settings: &Settings, resume: bool, report: &mut dsv_train::Report) -> Result<ExitCode> {
+/// Prints a result, which all ranks have, once.
+fn print(ranks: &Ranks, result: impl Display) -> Result<()> {
+    if ranks.leads() {
+        writeln!(stdout(), "{result}")?;
+    }
+    Ok(())
+}
+
+fn train(
+    settings: &Settings,
+    resume: bool,
+    ranks: &Ranks,
+    report: &mut dsv_train::Report,
+) -> Result<ExitCode> {
     let signals = Signals::install()?;
-    let outcome = dsv_train::train(settings, resume, &signals.stop, &mut |event| {
+    let outcome = dsv_train::train(settings, resume, ranks, &signals.stop, &mut |event| {
         signals.follow(&event);
         report(event);
     })?;
@@ -101,7 +144,7 @@ fn train(settings: &Settings, resume: bool, report: &mut dsv_train::Report) -> R
         )));
         return Ok(signals.exit_code());
     }
-    writeln!(stdout(), "{run}")?;
+    print(ranks, run)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -3,9 +3,12 @@
 mod args;
 mod commands;
 mod console;
+mod ranks;
 mod signals;
 
+use std::io;
 use std::process::ExitCode;
+use std::sync::Once;
 
 use clap::Parser;
 
@@ -15,16 +18,20 @@ fn main() -> ExitCode {
         // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    let error = match commands::run(args::Cli::parse().command) {
-        Ok(code) => return code,
-        Err(error) => error,
-    };
+    commands::run(args::Cli::parse().command).unwrap_or_else(|error| {
+        complain(&error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Reports the error that ends the program, once.
+fn complain(error: &anyhow::Error) {
+    static ONCE: Once = Once::new();
     // A reader such as `head` that has seen enough is no fault to report.
-    if error
-        .downcast_ref::<std::io::Error>()
-        .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
-    {
-        eprintln!("error: {error}");
+    let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    if !error.downcast_ref().is_some_and(closed) && !ranks::leaves_to_rank_0(error) {
+        // One write, so that the lines of several ranks do not mix.
+        let line = format!("error: {error}\n");
+        ONCE.call_once(|| eprint!("{line}"));
     }
-    ExitCode::FAILURE
 }

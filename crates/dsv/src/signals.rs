@@ -65,8 +65,10 @@ mod unix {
                         signals.exit_code.store(128 + signal as u8, SeqCst);
                         signals.stop.store(true, SeqCst);
                         let text = "saving after this step; a second signal ends at once";
-                        // A closed log is no reason not to save.
-                        let _ = writeln!(io::stderr(), "{text}");
+                        if !crate::ranks::is_follower() {
+                            // A closed log is no reason not to save.
+                            let _ = writeln!(io::stderr(), "{text}");
+                        }
                     }
                     _ => exit(128 + signal),
                 }

@@ -18,8 +18,7 @@ pub(super) fn connect(
     all: &Group,
     context: &Arc<CudaContext>,
 ) -> Result<BTreeMap<usize, [Pipe; 2]>, Error> {
-    let host = std::fs::read("/proc/sys/kernel/random/boot_id");
-    let host = host.map_err(failed("telling which ranks share this host"))?;
+    let host = super::sharing::host();
     let hosts = all.all_gather_bytes(&host)?;
     let near = (0..all.ranks()).filter(|&peer| peer != all.rank() && hosts[peer] == host);
 

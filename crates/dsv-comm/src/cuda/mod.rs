@@ -5,6 +5,7 @@
 
 mod ipc;
 mod nccl;
+mod sharing;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -39,8 +40,8 @@ pub enum CudaTransport {
 
 impl World {
     /// Sends tensors from GPU to GPU from now on. All ranks call it, each a process with its CUDA
-    /// `device`. NCCL picks its own network interface: set `NCCL_SOCKET_IFNAME=lo` to keep a run on
-    /// one host on loopback. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
+    /// `device`. It may set NCCL's environment variables, so call it while no other thread runs
+    /// foreign code. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
     /// what NCCL still has to deliver.
     ///
     /// **This has been compiled, but has not run on a GPU.**
@@ -52,6 +53,7 @@ impl World {
                 return Err(Error::Invalid("NCCL needs a CUDA device".into()));
             };
             let context = CudaContext::new(gpu.index).map_err(failed("opening the GPU"))?;
+            sharing::configure_nccl(self, &device)?;
             let nccl = Arc::new(Nccl::new(self, &context)?);
             let pipes = match transport {
                 CudaTransport::Nccl => BTreeMap::new(),

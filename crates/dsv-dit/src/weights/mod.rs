@@ -131,6 +131,16 @@ impl Weight {
         self.slot.trains
     }
 
+    /// What [`Dit::random`] would fill it with, in the model's own layout.
+    pub fn initial_values(&self, config: &DitConfig, seed: u64) -> Vec<f32> {
+        initial_values(&self.slot.name, &self.slot.shape, config, seed)
+    }
+
+    /// What [`Dit::load`] would fill it with, in the model's own layout, had it read `stored`.
+    pub fn values_from(&self, stored: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
+        self.slot.unpack(stored)
+    }
+
     /// Copies it to the host, in f32 and in diffusers' layout.
     pub fn read(self) -> Result<TensorData, Error> {
         Ok(self.slot.pack((self.reader)()?))

@@ -9,6 +9,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use super::scoring::Scores;
 use super::{Depth, attention, layers, run, scoring};
 use crate::devices::{cuda, wgpu};
+use crate::layers::LayerPath;
 use crate::{KernelPath, Pattern, Unit};
 
 fn self_check(device: &Device, depth: Depth) {
@@ -161,6 +162,7 @@ fn the_check_rejects_a_result_for_another_selection() {
 #[test]
 fn the_layers_work_at_any_width_and_length() {
     let Some(device) = wgpu() else { return };
+    assert_eq!(LayerPath::of(&device), LayerPath::Fused);
     for shape in [[1, 1, 1, 4], [2, 3, 3, 2], [2, 1100, 2, 8]] {
         for case in layers::cases(0..1) {
             let case = layers::Case { shape, ..case };

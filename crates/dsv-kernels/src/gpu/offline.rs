@@ -177,7 +177,11 @@ fn launch_layers(like: &CubeTensor) {
         x(),
         &only_bias,
     );
-    adamw::step(vec![flat.clone(); 5], AdamWStep::new(1, 1.0));
+    adamw::step(
+        flat.clone(),
+        (0..4).map(|_| empty(like, [1536], DType::F32)).collect(),
+        AdamWStep::new(1, 1.0),
+    );
     adamw::squared_norm(vec![flat]);
 }
 

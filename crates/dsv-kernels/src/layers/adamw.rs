@@ -42,8 +42,8 @@ pub struct AdamWState {
 }
 
 /// For a tensor that [`fused`] accepts.
-fn primitive(tensor: &Tensor<1>) -> CubeTensor {
-    let inner = tensor.clone().inner().try_into_primitive::<CubeBackend>();
+fn primitive(tensor: Tensor<1>) -> CubeTensor {
+    let inner = tensor.inner().try_into_primitive::<CubeBackend>();
     inner.expect("the tensor is on a CubeCL device")
 }
 
@@ -78,7 +78,10 @@ impl AdamWStep {
         if !tensors.iter().copied().all(fused) {
             return self.plain(state, gradient);
         }
-        let found = adamw::step(tensors.into_iter().map(primitive).collect(), self);
+        let tensors = [state.value, state.mean, state.square]
+            .into_iter()
+            .chain(state.average);
+        let found = adamw::step(primitive(gradient), tensors.map(primitive).collect(), self);
         let mut found = found.into_iter().map(Tensor::from_primitive::<CubeBackend>);
         let [value, mean, square] = [(); 3].map(|()| found.next().expect("one for each given"));
         AdamWState {
@@ -116,7 +119,7 @@ impl AdamWStep {
 pub fn squared_norm(tensors: &[Tensor<1>]) -> Tensor<1> {
     assert!(!tensors.is_empty(), "no tensor to take the norm of");
     if tensors.iter().all(fused) {
-        let total = adamw::squared_norm(tensors.iter().map(primitive).collect());
+        let total = adamw::squared_norm(tensors.iter().cloned().map(primitive).collect());
         return Tensor::from_primitive::<CubeBackend>(total);
     }
     let squares = tensors.iter().map(|x| (x.clone() * x.clone()).sum());

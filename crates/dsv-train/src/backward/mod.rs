@@ -13,6 +13,7 @@ use dsv_kernels::layers::backward_from;
 use crate::Error;
 use crate::batch::Batch;
 use crate::parameters::{gradients, take_gradient, values};
+use crate::ranks::Holding;
 
 /// The inputs of one part, cut off from whatever computed them.
 struct Leaves {
@@ -56,23 +57,15 @@ enum Kept {
     Input(Box<Tensor<3>>),
 }
 
-/// The mean loss and gradients of a step's batches, summed as each part of the model yields its own.
+/// This rank's share of a step's loss and gradients, summed as each part of the model yields its own.
+#[derive(Default)]
 pub(crate) struct Sums {
-    share: f32,
     loss: Option<Tensor<1>>,
     /// By the part's place in the model.
     parts: BTreeMap<usize, Vec<Tensor<1>>>,
 }
 
 impl Sums {
-    pub fn new(batches: usize) -> Self {
-        Self {
-            share: (batches as f32).recip(),
-            loss: None,
-            parts: BTreeMap::new(),
-        }
-    }
-
     fn add(&mut self, part: usize, gradients: Vec<Tensor<1>>) {
         let sums = match self.parts.remove(&part) {
             Some(sums) => sums
@@ -85,15 +78,20 @@ impl Sums {
         self.parts.insert(part, sums);
     }
 
-    /// The loss, and the gradients in the order of [`values`].
-    pub fn finish(self) -> (Tensor<1>, Vec<Tensor<1>>) {
-        let gradients = self.parts.into_values().flatten().collect();
-        (self.loss.expect("a step has a batch"), gradients)
+    /// The loss, and each part's gradients in the order of [`values`].
+    pub fn finish(self) -> (Tensor<1>, impl Iterator<Item = Vec<Tensor<1>>>) {
+        (
+            self.loss.expect("a step has a batch"),
+            self.parts.into_values(),
+        )
     }
 }
 
 pub(crate) struct Pass<'a> {
     pub model: &'a Dit,
+    pub holding: &'a Holding,
+    /// The weight of this batch's tokens in the step's mean.
+    pub share: f32,
     pub rope: &'a Rope,
     /// Called once for each block, on the way forward.
     pub attention: &'a dyn SelfAttention,
@@ -106,9 +104,13 @@ pub(crate) struct Pass<'a> {
 
 impl Pass<'_> {
     pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<(), Error> {
-        let blocks = self.model.blocks();
+        let layers = self.model.blocks().len();
+        let block = |index: usize| {
+            self.holding
+                .whole(self.model, |model| &model.blocks()[index])
+        };
         let embedding_trains = !values(self.model.embedding()).is_empty();
-        let embedding = self.model.embedding().clone().train();
+        let embedding = self.holding.whole(self.model, Dit::embedding).train();
         let (noisy, text) = (
             batch.noisy.clone().autodiff(),
             batch.text.clone().autodiff(),
@@ -116,8 +118,8 @@ impl Pass<'_> {
         let (embedded, tracked) = embedding.forward(noisy, &batch.times, text);
         let conditioning = tracked.map(Tensor::inner);
         let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
-        let trace = |block: &Block, x, attention| {
-            let (block, leaves) = (block.clone().train(), leaves(x));
+        let trace = |index, x, attention| {
+            let (block, leaves) = (block(index).train(), leaves(x));
             let output =
                 block.forward(leaves.x.clone(), &leaves.conditioning, self.rope, attention)?;
             Ok::<_, Error>(Traced {
@@ -128,12 +130,12 @@ impl Pass<'_> {
         };
 
         let (mut x, mut kept) = (embedded.clone().inner(), Vec::new());
-        for (index, block) in blocks.iter().enumerate() {
-            if index + self.kept_blocks < blocks.len() {
+        for index in 0..layers {
+            if index + self.kept_blocks < layers {
                 kept.push(Kept::Input(Box::new(x.clone())));
-                x = block.forward(x, &conditioning, self.rope, self.attention)?;
+                x = block(index).forward(x, &conditioning, self.rope, self.attention)?;
             } else {
-                let traced = trace(block, x, self.attention)?;
+                let traced = trace(index, x, self.attention)?;
                 x = traced.output.clone().inner();
                 kept.push(Kept::Graph(Box::new(traced)));
             }
@@ -141,9 +143,9 @@ impl Pass<'_> {
 
         let mut totals = [None, None, None];
         let mut upstream = {
-            let (head, leaves) = (self.model.head().clone().train(), leaves(x));
+            let (head, leaves) = (self.holding.whole(self.model, Dit::head).train(), leaves(x));
             let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
-            let loss = flow_loss(predicted, batch.velocity.clone()) * sums.share;
+            let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
             let mut found = loss.backward();
             sums.loss = sums
                 .loss
@@ -151,7 +153,7 @@ impl Pass<'_> {
                 .into_iter()
                 .chain([loss.inner()])
                 .reduce(Tensor::add);
-            sums.add(blocks.len() + 1, gradients(&head, &mut found));
+            sums.add(layers + 1, self.holding.keep(gradients(&head, &mut found))?);
             leaves.pass_back(&mut found, &mut totals)
         };
 
@@ -162,11 +164,11 @@ impl Pass<'_> {
                 output,
             } = match kept {
                 Kept::Graph(traced) => *traced,
-                Kept::Input(x) => trace(&blocks[index], *x, self.again)?,
+                Kept::Input(x) => trace(index, *x, self.again)?,
             };
             let mut found = backward_from(output, upstream);
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(index + 1, gradients(&block, &mut found));
+            sums.add(index + 1, self.holding.keep(gradients(&block, &mut found))?);
         }
 
         if embedding_trains {
@@ -178,7 +180,7 @@ impl Pass<'_> {
                     Tensor::add,
                 )
                 .backward();
-            sums.add(0, gradients(&embedding, &mut found));
+            sums.add(0, self.holding.keep(gradients(&embedding, &mut found))?);
         }
         Ok(())
     }

@@ -43,6 +43,10 @@ fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
     (model, rope, batch)
 }
 
+fn alone() -> Holding {
+    Holding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None).unwrap()
+}
+
 #[test]
 fn block_by_block_gives_the_gradients_of_one_whole_graph() {
     let (full, rope, batch) = problem([3, 3, 6, 10]);
@@ -61,14 +65,17 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
         for kept_blocks in 0..=LAYERS {
             let pass = Pass {
                 model: &model,
+                holding: &alone(),
+                share: 1.0,
                 rope: &rope,
                 attention: &DenseAttention,
                 again: &DenseAttention,
                 kept_blocks,
             };
-            let mut sums = Sums::new(1);
+            let mut sums = Sums::default();
             pass.run(&batch, &mut sums).unwrap();
             let (loss, found) = sums.finish();
+            let found: Vec<_> = found.flatten().collect();
             assert!(largest(loss - whole_loss.clone().inner()) < 1e-6);
             assert_eq!(found.len(), expected.len());
             for (at, (found, expected)) in found.into_iter().zip(&expected).enumerate() {
@@ -112,12 +119,14 @@ fn a_recomputed_block_selects_from_the_same_bits() {
     let [first, again] = [(); 2].map(|()| Recorded(&attention, RefCell::default()));
     let pass = Pass {
         model: &model,
+        holding: &alone(),
+        share: 1.0,
         rope: &rope,
         attention: &first,
         again: &again,
         kept_blocks: 1,
     };
-    pass.run(&batch, &mut Sums::new(1)).unwrap();
+    pass.run(&batch, &mut Sums::default()).unwrap();
 
     let [first, again] = [first, again].map(|recorded| recorded.1.into_inner());
     let blocks = |calls: &[Call]| Vec::from_iter(calls.iter().map(|call| call.0));

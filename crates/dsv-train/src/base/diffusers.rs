@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use burn::tensor::{Device, TensorData};
+use burn::tensor::TensorData;
 use dsv_dit::{Dit, DitConfig, PATCH, Preset};
 use dsv_weights::{Hub, Place, Weights};
 use serde_json::{Value, json};
 
+use crate::ranks::Holding;
 use crate::{Error, Settings};
 
 const CLASS: &str = "WanTransformer3DModel";
@@ -172,12 +173,12 @@ impl Transformer {
         Ok(weights)
     }
 
-    pub fn load(&self, dit: &DitConfig, device: &Device) -> Result<Dit, Error> {
+    pub fn load(&self, dit: &DitConfig, holding: &Holding) -> Result<Dit, Error> {
         let weights = self.weights(dit)?;
         let read = |name: &str| {
             let array = weights.read(name).map_err(|error| error.to_string())?;
             Ok(TensorData::new(array.values, array.shape))
         };
-        Ok(Dit::load(dit, device, read)?)
+        Ok(holding.load(read)?)
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod diffusers;
 pub(crate) mod predictors;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use burn::module::Module;
@@ -11,8 +12,10 @@ use dsv_attention::{Mode, SparseAttention};
 use dsv_dit::Dit;
 use dsv_weights::Hub;
 
-use crate::config::Config;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, Weights};
 use crate::hub::with_hub;
+use crate::ranks::Holding;
 use crate::run::Run;
 use crate::{Error, Event, Report, Settings};
 use diffusers::Transformer;
@@ -74,24 +77,26 @@ pub(crate) fn check(config: &Config, report: &mut Report) -> Result<(), Error> {
 pub(crate) fn first_model(
     config: &Config,
     attention: &mut SparseAttention,
-    device: &Device,
+    holding: &Holding,
     report: &mut Report,
 ) -> Result<Dit, Error> {
     let Some(name) = &config.model.base else {
-        return Ok(Dit::random(&config.dit(), config.seed, device)?);
+        return Ok(holding.random(config.seed)?);
     };
     let (model, saved, source) = match Base::open(name, &Hub::from_env())? {
         Base::Run(run) => {
             let (theirs, checkpoint) =
                 (run.settings()?.resolve()?, run.trained_checkpoint(report)?);
-            // Its adapters become part of the weights.
-            let model = checkpoint.model(&theirs, config.weights, device)?;
+            let model = match theirs.lora.is_on() {
+                true => merged(&checkpoint, &theirs, config.weights, holding)?,
+                false => checkpoint.model(&theirs, config.weights, holding)?,
+            };
             let source = format!("step {} of {}", checkpoint.progress.step, name.display());
             let saved = Some(checkpoint.attention()?.tensors);
-            (model.materialize().unfreeze(), saved, source)
+            (model, saved, source)
         }
         Base::Diffusers(transformer) => (
-            transformer.load(&config.dit(), device)?,
+            transformer.load(&config.dit(), holding)?,
             predictors::read(&transformer.place)?,
             name.display().to_string(),
         ),
@@ -107,4 +112,21 @@ pub(crate) fn first_model(
         return Ok(config.lora.apply(model, config.seed)?);
     }
     Ok(model)
+}
+
+/// A run's model with its adapters added into the weights, which is done on the host.
+fn merged(
+    checkpoint: &Checkpoint,
+    config: &Config,
+    weights: Weights,
+    holding: &Holding,
+) -> Result<Dit, Error> {
+    let host = Holding::new(config.dit(), &Device::flex(), None)?;
+    let model = checkpoint.model(config, weights, &host)?.materialize();
+    let mut merged: HashMap<_, _> = model.weights()?.into_iter().collect();
+    Ok(holding.load(|name| {
+        merged
+            .remove(name)
+            .ok_or_else(|| "it is missing".to_owned())
+    })?)
 }

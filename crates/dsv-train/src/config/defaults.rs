@@ -59,6 +59,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
         weights: Weights::Ema,
         device: Default::default(),
         out: None,
+        parallel: Default::default(),
         data: Data {
             path: None,
             videos: None,

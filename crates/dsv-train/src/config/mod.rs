@@ -4,6 +4,7 @@ mod changes;
 mod defaults;
 mod lora;
 mod mistakes;
+mod parallel;
 mod pretrained;
 mod settings;
 
@@ -17,6 +18,7 @@ use dsv_encoders::DctCodec;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use lora::{Lora, Target};
+use parallel::Parallel;
 pub use settings::Settings;
 
 use crate::encoders::orders;
@@ -31,11 +33,13 @@ pub(crate) struct Config {
     pub version: u32,
     pub seed: u64,
     pub weights: Weights,
-    /// Like `out`, this belongs to one invocation, so a run does not keep it.
+    /// Like the next two, this belongs to one invocation, so a run does not keep it.
     #[serde(default, skip_serializing)]
     pub device: DeviceChoice,
     #[serde(default, skip_serializing)]
     pub out: Option<PathBuf>,
+    #[serde(default, skip_serializing)]
+    pub parallel: Parallel,
     pub data: Data,
     pub codec: Codec,
     pub text: Text,

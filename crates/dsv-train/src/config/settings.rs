@@ -106,7 +106,7 @@ impl Settings {
         self.0
             .iter()
             .any(|(key, value)| match (key.as_str(), value) {
-                ("out" | "device", _) => false,
+                ("out" | "device" | "parallel", _) => false,
                 ("train", Value::Table(train)) => train.keys().any(|key| key != "steps"),
                 _ => true,
             })

@@ -28,6 +28,8 @@ pub enum Command {
         /// Go on with the run in --out from its newest checkpoint
         #[arg(long)]
         resume: bool,
+        #[command(flatten)]
+        ranks: RankCount,
     },
     /// List the clips that training would use, and what is skipped and why
     Check {
@@ -80,6 +82,14 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Simulate a training step on several GPUs, beside simpler ways to split it
+    Plan {
+        #[command(flatten)]
+        planning: Planning,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Write a run's model, or its LoRA adapters, in the form that diffusers loads
     Export {
         /// The folder that `dsv train` wrote
@@ -103,6 +113,37 @@ pub enum Command {
         #[arg(long)]
         no_large: bool,
     },
+}
+
+#[derive(Args)]
+pub struct RankCount {
+    /// Split each sequence over this many processes on this host, one for each GPU
+    #[arg(long = "ranks", value_name = "N")]
+    pub count: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Planning {
+    /// A preset, a diffusers folder or a hub id
+    #[arg(long, value_name = "PRESET", required_unless_present = "profile")]
+    model: Option<String>,
+    /// Tokens in a sequence
+    #[arg(long, value_name = "N")]
+    pub tokens: usize,
+    /// GPUs in all
+    #[arg(long, value_name = "N")]
+    pub gpus: usize,
+    /// A TOML description of the hosts and their links [default: H100s, eight to a host]
+    #[arg(long, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// Take each head's density from this run
+    #[arg(long, value_name = "RUN")]
+    pub profile: Option<PathBuf>,
+    /// Every head's density, without --profile [default: 0.125]
+    #[arg(long, value_name = "D", conflicts_with = "profile")]
+    density: Option<f64>,
+    #[command(flatten)]
+    overrides: Overrides,
 }
 
 #[derive(Args)]
@@ -192,6 +233,8 @@ pub struct Training {
 
 #[derive(Args)]
 pub struct Trained {
+    #[command(flatten)]
+    pub ranks: RankCount,
     /// The folder that `dsv train` wrote
     pub run: PathBuf,
     /// The running average of the weights, or those of the last step [default: ema]

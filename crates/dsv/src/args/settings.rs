@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use dsv_train::Settings;
 
-use super::{Clips, Compute, Overrides, Trained, Training};
+use super::{Clips, Compute, Overrides, Planning, Trained, Training};
 
 /// Sets `key` if its flag was given.
 pub fn set(settings: &mut Settings, key: &str, flag: &Option<impl serde::Serialize>) -> Result<()> {
@@ -84,5 +84,17 @@ impl Trained {
         let mut settings = Settings::default();
         set(&mut settings, "weights", &self.weights)?;
         self.compute.apply(settings)
+    }
+}
+
+impl Planning {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = Settings::default();
+        if let Some(name) = &self.model {
+            settings.set_model(name)?;
+        }
+        set(&mut settings, "parallel.cluster", &self.cluster)?;
+        set(&mut settings, "attention.density", &self.density)?;
+        self.overrides.apply(settings)
     }
 }

@@ -8,6 +8,7 @@ mod memory;
 mod mistakes;
 mod optimizer;
 mod pretrained;
+mod ranks;
 mod resume;
 #[cfg(unix)]
 mod running;

@@ -67,7 +67,7 @@ fn a_mistake_gets_one_message_and_starts_no_run() {
         ("train --size 0x32x32", "at least 1"),
         ("train --size 256", "FRAMESxHEIGHTxWIDTH"),
         ("train --size 9999x9999x9999", "1024 frames"),
-        ("train --model huge", "`small`"),
+        ("train --model huge", "tiny, small"),
         ("train --limit 0", "limit of 0"),
         ("train --filter (", "not a regular expression"),
         (

@@ -34,18 +34,19 @@ struct Factors {
     epsilon: f32,
 }
 
-/// From the gradient and a state's tensors in order, to the new state's.
-pub fn step(tensors: Vec<CubeTensor>, step: AdamWStep) -> Vec<CubeTensor> {
-    let tensors: Vec<_> = tensors.into_iter().map(into_contiguous).collect();
-    let (gradient, old) = tensors.split_first().expect("the gradient comes first");
+/// Updates a state's tensors, given in order. Each is changed in place unless it is shared.
+pub fn step(gradient: CubeTensor, state: Vec<CubeTensor>, step: AdamWStep) -> Vec<CubeTensor> {
+    let gradient = &into_contiguous(gradient);
     let (client, count) = (&gradient.client, len(gradient));
-    let allocate = |count| empty(gradient, [count], DType::F32);
-    let new: Vec<_> = old.iter().map(|_| allocate(count)).collect();
-    let state = |of: &[CubeTensor]| {
-        let average = of.get(3).cloned().unwrap_or_else(|| allocate(1));
-        let [value, mean, square] = [0, 1, 2].map(|at| buffer(&of[at]));
-        StateLaunch::new(value, mean, square, buffer(&average))
-    };
+    let own = |x: CubeTensor| into_contiguous(if x.can_mut() { x } else { x.copy() });
+    let state: Vec<_> = state.into_iter().map(own).collect();
+    let [value, mean, square] = [0, 1, 2].map(|at| buffer(&state[at]));
+    let average = buffer(
+        &state
+            .get(3)
+            .cloned()
+            .unwrap_or_else(|| empty(gradient, [1], DType::F32)),
+    );
     let [mean_bias, square_bias] = step.biases();
     let factors = FactorsLaunch::new(
         step.gradient_scale,
@@ -63,13 +64,12 @@ pub fn step(tensors: Vec<CubeTensor>, step: AdamWStep) -> Vec<CubeTensor> {
         cubes_for(client, count, CUBE),
         CUBE,
         buffer(gradient),
-        state(old),
-        state(&new),
+        StateLaunch::new(value, mean, square, average),
         factors,
         count as u32,
-        old.len() > 3
+        state.len() > 3
     );
-    new
+    state
 }
 
 pub fn squared_norm(tensors: Vec<CubeTensor>) -> CubeTensor {
@@ -106,8 +106,7 @@ fn follow(old: f32, new: f32, keep: f32) -> f32 {
 #[cube(launch_unchecked, create_dummy_kernel)]
 fn update(
     gradient: &[f32],
-    old: &State,
-    new: &mut State,
+    state: &mut State,
     factors: &Factors,
     count: u32,
     #[comptime] averaged: bool,
@@ -115,16 +114,16 @@ fn update(
     let at = ABSOLUTE_POS;
     if at < count as usize {
         let gradient = gradient[at] * factors.gradient_scale;
-        let mean = follow(old.mean[at], gradient, factors.keep_mean);
-        let square = follow(old.square[at], gradient * gradient, factors.keep_square);
+        let mean = follow(state.mean[at], gradient, factors.keep_mean);
+        let square = follow(state.square[at], gradient * gradient, factors.keep_square);
         let spread = (square * factors.square_scale).sqrt() + factors.epsilon;
-        let value = old.value[at] * factors.keep_value - mean / spread * factors.rate;
+        let value = state.value[at] * factors.keep_value - mean / spread * factors.rate;
         if averaged {
-            new.average[at] = follow(old.average[at], value, factors.keep_average);
+            state.average[at] = follow(state.average[at], value, factors.keep_average);
         }
-        new.value[at] = value;
-        new.mean[at] = mean;
-        new.square[at] = square;
+        state.value[at] = value;
+        state.mean[at] = mean;
+        state.square[at] = square;
     }
 }
 
@@ -140,7 +139,7 @@ fn sum_values(x: &[f32], out: &mut [f32], count: u32, first: u32, #[comptime] sq
             sum += value;
         }
     }
-    let total = cube_sum(Vector::<f32, Const<1>>::new(sum));
+    let total = cube_sum(Vector::<f32, Const<1>>::new(sum), comptime!(CUBE as usize));
     if UNIT_POS == 0 {
         out[(first + CUBE_POS_X) as usize] = total.extract(0usize);
     }

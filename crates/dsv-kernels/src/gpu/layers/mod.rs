@@ -14,7 +14,6 @@ use burn::tensor::DType;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use cubecl::ir::features::Plane;
 
 use super::launch::empty;
 use crate::layers::{Layer, LayerPath, Layers};
@@ -36,7 +35,6 @@ use with_float;
 
 pub fn path(device: &CubeDevice) -> LayerPath {
     match device {
-        _ if !device.client().features().plane.contains(Plane::Ops) => LayerPath::Plain,
         CubeDevice::Cuda(_) if cublaslt::is_installed() => LayerPath::CublasLt,
         _ => LayerPath::Fused,
     }

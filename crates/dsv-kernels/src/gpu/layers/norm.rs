@@ -177,7 +177,8 @@ fn lane_sum(quad: Quad) -> f32 {
 
 #[cube]
 fn mean(sum: Quad, #[comptime] form: Form) -> f32 {
-    cube_sum(Single::new(lane_sum(sum))).extract(0usize) * comptime!(0.25 / form.quads as f32)
+    cube_sum(Single::new(lane_sum(sum)), form.units).extract(0usize)
+        * comptime!(0.25 / form.quads as f32)
 }
 
 /// Normalises the token in place, and returns the factor that it was scaled by.
@@ -317,7 +318,7 @@ fn norm_gradients<F: Float>(
             sums.insert(0usize, sums.extract(0usize) + lane_sum(g[i]));
             sums.insert(1usize, sums.extract(1usize) + lane_sum(g[i] * normal[i]));
         }
-        let means = cube_sum(sums) * Pair::new(comptime!(0.25 / form.quads as f32));
+        let means = cube_sum(sums, form.units) * Pair::new(comptime!(0.25 / form.quads as f32));
         #[unroll]
         for i in 0..form.held {
             if holds(i, form) {

@@ -13,24 +13,31 @@ use crate::gpu::launch::{CUBE, buffer, empty, launch, multiprocessors};
 const COLUMNS: u32 = 32;
 /// Rows that a cube reads at once.
 const ROWS: u32 = CUBE / COLUMNS;
-/// No device has smaller planes.
-const SMALLEST_PLANE: u32 = 4;
+/// Units that add up the values of a cube.
+const ADDERS: usize = 8;
 
-/// The sum of `value` over the cube. All of its units, at most [`CUBE`], must call this together.
+/// The sum of `value` over a cube of `units`, which must all call this together. It goes through
+/// shared memory, since wgpu has no plane operations.
 #[cube]
-pub fn cube_sum<N: Size>(value: Vector<f32, N>) -> Vector<f32, N> {
-    let mut planes =
-        Shared::<[Vector<f32, N>]>::new_slice(comptime!((CUBE / SMALLEST_PLANE) as usize));
-    let own = plane_sum(value);
-    if UNIT_POS_PLANE == 0 {
-        planes[(UNIT_POS / PLANE_DIM) as usize] = own;
+pub fn cube_sum<N: Size>(value: Vector<f32, N>, #[comptime] units: usize) -> Vector<f32, N> {
+    let mut shared = Shared::<[Vector<f32, N>]>::new_slice(comptime!(units + ADDERS));
+    let unit = UNIT_POS as usize;
+    shared[unit] = value;
+    sync_cube();
+    if unit < ADDERS {
+        let mut part = value;
+        #[unroll]
+        for i in 1..comptime!(units / ADDERS) {
+            part += shared[i * ADDERS + unit];
+        }
+        shared[units + unit] = part;
     }
     sync_cube();
-    let mut sum = Vector::<f32, N>::new(0.0f32);
-    for plane in 0..CUBE_DIM / PLANE_DIM {
-        sum += planes[plane as usize];
+    let mut sum = shared[units];
+    #[unroll]
+    for i in 1..ADDERS {
+        sum += shared[units + i];
     }
-    sync_cube();
     sum
 }
 

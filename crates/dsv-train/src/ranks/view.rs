@@ -1,0 +1,157 @@
+//! The tokens of a sequence that this rank computes, and their attention to all the others.
+
+use burn::tensor::{Int, Tensor, TensorData};
+use dsv_attention::{Error as AttentionError, Measurement, SparseAttention};
+use dsv_comm::Split;
+use dsv_data::Size;
+use dsv_dit::{Dit, Rope, SelfAttention};
+
+use crate::Error;
+use crate::network::Network;
+
+/// A rank that runs alone has every token.
+pub(crate) struct View<'a> {
+    network: &'a Network,
+    attention: &'a SparseAttention,
+    /// With the indices of this rank's tokens.
+    split: Option<(Split<'a>, Vec<usize>)>,
+    pub rope: Rope,
+    /// This rank's tokens, as a share of all.
+    pub share: f32,
+}
+
+impl Network {
+    /// For a `batch` of clips of one `size`. `attention` has been told their positions.
+    pub fn view<'a>(
+        &'a self,
+        attention: &'a SparseAttention,
+        size: Size,
+        batch: usize,
+    ) -> Result<View<'a>, Error> {
+        let all = self.encoders.orders[&size].positions();
+        let split = self
+            .context
+            .as_ref()
+            .map(|it| it.split(attention, all, batch));
+        let split = split.transpose()?.map(|split| (split.tokens(), split));
+        let own = split.as_ref().map(|(tokens, _)| tokens);
+        let mut ropes = self.ropes.borrow_mut();
+        let rope = ropes.entry(size).or_insert_with(|| {
+            let own = own.map(|own| Vec::from_iter(own.iter().map(|&at| all[at])));
+            Rope::new(
+                own.as_deref().unwrap_or(all),
+                self.config.model.head_dim,
+                &self.device,
+            )
+        });
+        Ok(View {
+            network: self,
+            attention,
+            rope: rope.clone(),
+            share: own.map_or(1.0, |own| own.len() as f32 / all.len() as f32),
+            split: split.map(|(tokens, split)| (split, tokens)),
+        })
+    }
+}
+
+impl View<'_> {
+    /// This rank's tokens of `[batch, tokens, values]`.
+    pub fn own(&self, x: Tensor<3>) -> Tensor<3> {
+        let Some((_, tokens)) = &self.split else {
+            return x;
+        };
+        let indices = tokens.iter().map(|&at| at as i32).collect();
+        let indices = TensorData::new::<i32, _>(indices, [tokens.len()]);
+        x.select(
+            1,
+            Tensor::<1, Int>::from_data(indices, &self.network.device),
+        )
+    }
+
+    /// Undoes [`own`](Self::own), with the other ranks' help.
+    pub fn all(&self, x: Tensor<3>) -> Result<Tensor<3>, AttentionError> {
+        match &self.split {
+            Some((split, _)) => Ok(split.gather(x)?),
+            None => Ok(x),
+        }
+    }
+
+    /// The velocity of this rank's tokens. `watch` is shown each block's queries and keys.
+    pub fn velocity(
+        &self,
+        model: &Dit,
+        (tokens, times, text): (Tensor<3>, &[f32], Tensor<3>),
+        watch: impl Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+    ) -> Result<Tensor<3>, dsv_dit::Error> {
+        let inputs = (tokens.cast(self.network.dtype), times, text);
+        self.network
+            .holding
+            .forward(model, inputs, &self.rope, &self.watched(watch))
+    }
+
+    /// This attention, showing each block's queries and keys to `watch` first.
+    pub fn watched<F>(&self, watch: F) -> impl SelfAttention
+    where
+        F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+    {
+        Watched(self, watch)
+    }
+
+    pub fn observe(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<(), AttentionError> {
+        match &self.split {
+            Some((split, _)) => Ok(split.observe(block, q, k)?),
+            None => self.attention.observe(block, q, k),
+        }
+    }
+
+    pub fn measure(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<Measurement, AttentionError> {
+        match &self.split {
+            Some((split, _)) => Ok(split.measure(block, q, k)?),
+            None => self.attention.measure(block, q, k),
+        }
+    }
+}
+
+impl SelfAttention for View<'_> {
+    fn attend(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, dsv_dit::Error> {
+        Ok(match &self.split {
+            Some((split, _)) => split.attend(block, q, k, v).map_err(AttentionError::from)?,
+            None => self.attention.attend(block, q, k, v)?,
+        })
+    }
+}
+
+struct Watched<'a, F>(&'a View<'a>, F);
+
+impl<F> SelfAttention for Watched<'_, F>
+where
+    F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+{
+    fn attend(
+        &self,
+        block: usize,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+    ) -> Result<Tensor<4>, dsv_dit::Error> {
+        let Self(view, watch) = self;
+        watch(block, &q, &k)?;
+        view.attend(block, q, k, v)
+    }
+}

@@ -1,0 +1,260 @@
+//! Guards that several processes train, evaluate and sample as one does, and end together.
+
+use std::fs;
+use std::net::TcpListener;
+use std::process::Stdio;
+
+use crate::saved::tensors;
+use crate::{Folder, succeed};
+
+/// 3 heads and 560 tokens: neither divides among the ranks, and 8 ranks outnumber the heads.
+const JOB: &str = "train short.toml --size 5x32x56 --limit 8 --steps 6 --dense-steps 3 \
+                   --set model.heads=3 --set model.head_dim=16 --set train.accumulate=2";
+
+fn assert_close(ours: &[f64], theirs: &[f64], bound: f64, what: &str) {
+    assert!(!ours.is_empty() && ours.len() == theirs.len(), "{what}");
+    for (a, b) in ours.iter().zip(theirs) {
+        assert!(
+            (a - b).abs() <= bound * b.abs(),
+            "{what}: {ours:?} for {theirs:?}"
+        );
+    }
+}
+
+impl Folder {
+    fn assert_alike(&self, run: &str, reference: &str, what: &str) {
+        for field in ["loss", "gradient_norm", "held_out_loss", "density", "stage"] {
+            let [ours, theirs] = [run, reference].map(|run| self.column(run, field));
+            // A run in pieces evaluates at the end of each.
+            let ends = |all: &[f64]| vec![all[0], all[all.len() - 1]];
+            match field {
+                "held_out_loss" => assert_close(&ends(&ours), &ends(&theirs), 1e-3, what),
+                _ => assert_close(&ours, &theirs, 1e-3, &format!("{what}, {field}")),
+            }
+        }
+        for part in ["model.", "ema.", "optimizer.mean."] {
+            let [ours, theirs] =
+                [run, reference].map(|run| tensors(&self.checkpoint(run, 6), part));
+            assert!(ours.keys().eq(theirs.keys()));
+            let (mut error, mut size) = (0.0, 0.0);
+            for (ours, theirs) in ours.values().zip(theirs.values()) {
+                assert_eq!(ours.0, theirs.0);
+                error += ours
+                    .1
+                    .iter()
+                    .zip(&theirs.1)
+                    .map(|(a, b)| (a - b).powi(2))
+                    .sum::<f32>();
+                size += theirs.1.iter().map(|b| b * b).sum::<f32>();
+            }
+            assert!(
+                error.sqrt() < 1e-3 * size.sqrt(),
+                "{what}, {part}: {error} of {size}"
+            );
+        }
+    }
+}
+
+#[test]
+fn any_number_of_ranks_trains_as_one_does() {
+    let (folder, job) = (Folder::new(), format!("{JOB} --density 0.4"));
+    folder.dsv(&format!("{job} --out one"));
+    for (at, flags) in [
+        "--ranks 2",
+        "--ranks 3 --set parallel.routing=direct --set parallel.shard=true",
+        "--ranks 4 --set parallel.head_ranks=2 --set train.keep_blocks=0",
+        "--ranks 8 --set parallel.head_ranks=8",
+    ]
+    .iter()
+    .enumerate()
+    {
+        let (out, log) = folder.dsv(&format!("{job} {flags} --out many{at}"));
+        assert_eq!(
+            (out, log.matches("clips to train on").count()),
+            (format!("many{at}\n"), 1)
+        );
+        folder.assert_alike(&format!("many{at}"), "one", flags);
+    }
+}
+
+/// The window draws no samples, which replicas would draw differently.
+#[test]
+fn a_run_resumes_on_other_ranks_with_replicas_and_shards() {
+    let (folder, job) = (
+        Folder::new(),
+        format!("{JOB} --attention window --density 0.4"),
+    );
+    folder.dsv(&format!("{job} --out one"));
+    let shared = "--set parallel.replicas=2 --set parallel.shard=true --set train.keep_blocks=1";
+    folder.dsv(&format!(
+        "{} --out many --ranks 4 {shared}",
+        job.replace("--steps 6", "--steps 2")
+    ));
+    folder.dsv("train --out many --resume --steps 3 --device cpu");
+    folder.dsv(
+        "train --out many --resume --steps 5 --device cpu --ranks 3 --set parallel.shard=true",
+    );
+    folder.dsv(
+        "train --out many --resume --steps 6 --device cpu --ranks 2 --set parallel.replicas=2",
+    );
+    folder.assert_alike("many", "one", "in pieces");
+}
+
+#[test]
+fn ranks_evaluate_and_sample_as_one_does() {
+    let folder = Folder::new();
+    folder.dsv(&format!("{JOB} --density 0.4 --out run"));
+    let results = ["", "--ranks 3 --set parallel.shard=true"].map(|flags| {
+        let found = folder.json(&format!("eval run --json --device cpu {flags}"));
+        folder.dsv(&format!(
+            "sample run --prompt waves --out waves.gif --device cpu {flags}"
+        ));
+        let figures =
+            ["held_out_loss", "recall", "density"].map(|name| found[name].as_f64().unwrap());
+        (
+            figures,
+            image::open(folder.path("waves.gif"))
+                .unwrap()
+                .into_rgb8()
+                .into_raw(),
+        )
+    });
+    let [(expected, pixels), (found, theirs)] = results;
+    assert_close(&found, &expected, 1e-3, "eval");
+    let gap: usize = pixels
+        .iter()
+        .zip(&theirs)
+        .map(|(a, b)| usize::from(a.abs_diff(*b)))
+        .sum();
+    // A GIF's palette can turn on the last bit of a pixel.
+    assert!(
+        pixels.len() == theirs.len() && gap < 4 * pixels.len(),
+        "{gap}"
+    );
+}
+
+#[test]
+fn a_launchers_ranks_meet_unless_their_configs_differ() {
+    let folder = Folder::new();
+    for (seed, agreed) in [(0, true), (1, false)] {
+        let port = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port();
+        let ranks = [0, 1].map(|rank| {
+            let mut command =
+                folder.command(&format!("{JOB} --seed {} --out run{seed}", seed * rank));
+            for (name, value) in [
+                ("RANK", rank),
+                ("LOCAL_RANK", rank),
+                ("WORLD_SIZE", 2),
+                ("LOCAL_WORLD_SIZE", 2),
+            ] {
+                command.env(name, value.to_string());
+            }
+            command.env("DSV_PORT", port.to_string());
+            command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap()
+        });
+        for output in ranks.map(|rank| rank.wait_with_output().unwrap()) {
+            let log = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.success(), agreed, "{log}");
+            assert_eq!(log.contains("seed = 1"), !agreed, "{log}");
+        }
+        assert_eq!(folder.path(&format!("run{seed}")).exists(), agreed);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_killed_rank_is_named_a_signal_saves_and_the_run_goes_on() {
+    let folder = Folder::new();
+    let job = format!("{JOB} --density 0.4 --save-every 2 --out run --resume");
+    let endless = job.replace(
+        "--steps 6",
+        "--steps 900 --ranks 3 --set parallel.shard=true",
+    );
+    let steps =
+        || fs::read_to_string(folder.path("run/metrics.jsonl")).map_or(0, |it| it.lines().count());
+    for (signal, victim, code, said) in [
+        ("-KILL", 2, Some(1), "error: rank 2 "),
+        ("-KILL", 0, None, "error: rank 0 "),
+        ("-TERM", 0, Some(143), "stopped and saved"),
+    ] {
+        let goal = steps() + 3;
+        let mut leader = folder
+            .command(&endless)
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        while steps() < goal {
+            assert!(leader.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        // The leader's children, in the order that it started them.
+        let id = leader.id();
+        let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap();
+        let all = format!("{id} {children}");
+        let target = all.split_whitespace().nth(victim).unwrap();
+        succeed(std::process::Command::new("sh").args(["-c", &format!("kill {signal} {target}")]));
+        // The pipe closes only once every rank has ended.
+        let output = leader.wait_with_output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == code && log.contains(said),
+            "{:?} {log}",
+            output.status
+        );
+    }
+    let total = steps() + 1;
+    folder.dsv(&job.replace("--steps 6", &format!("--steps {total}")));
+    assert_eq!(
+        folder.column("run", "step"),
+        Vec::from_iter((1..=total).map(|it| it as f64))
+    );
+}
+
+#[test]
+fn a_mistake_with_ranks_gets_one_message() {
+    let folder = Folder::new();
+    for (flags, cause) in [
+        ("--ranks 0", "1 to 1024 ranks"),
+        ("--ranks 3 --set train.stepz=1", "train.steps"),
+        ("--ranks 8", "span"),
+        ("--ranks 3 --set parallel.replicas=2", "does not divide"),
+        ("--ranks 2 --set parallel.replicas=2", "train.accumulate"),
+        ("--ranks 2 --set parallel.head_ranks=0", "head_ranks"),
+        (
+            "--ranks 2 --set parallel.cluster=absent.toml",
+            "absent.toml",
+        ),
+    ] {
+        folder.refuses(&format!("train short.toml --limit 4 {flags}"), cause);
+    }
+    assert!(!folder.path("runs").exists());
+}
+
+#[test]
+fn a_plan_beats_its_baselines_and_follows_a_runs_profile() {
+    let folder = Folder::new();
+    let seconds = |flags: &str| {
+        let plan = folder.json(&format!("plan --tokens 131072 --gpus 16 --json {flags}"));
+        let seconds = plan["step_seconds"].as_f64().unwrap();
+        for name in ["ulysses", "ring", "all-gather"] {
+            assert!(
+                seconds <= plan["baselines"][name].as_f64().unwrap(),
+                "{plan}"
+            );
+        }
+        seconds
+    };
+    assert!(seconds("--model 2.7b") < seconds("--model 2.7b --density 0.5"));
+    folder.dsv("train short.toml --limit 4 --dense-steps 2 --density 0.25 --out run");
+    let given = seconds("--model tiny --density 0.25 --set attention.group=32");
+    assert_eq!(seconds("--profile run"), given);
+    folder.refuses("plan --model 2.7b --tokens 100 --gpus 0", "GPUs");
+}
