@@ -7,6 +7,8 @@ use dsv_kernels::{Density, Error, Pattern, Unit};
 use dsv_predictor::PredictorConfig;
 use serde::{Deserialize, Serialize};
 
+use crate::GuardConfig;
+
 /// How keys are chosen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,6 +67,9 @@ pub struct AttentionConfig {
     pub mode: Mode,
     /// Queries that share a selection: 32, 64 or 128.
     pub group: usize,
+    /// Lets stage 2 use the largest group, up to `group`, whose queries share this much of their
+    /// critical keys. The DSV paper asks for 0.8.
+    pub group_overlap: Option<f64>,
     /// What a selection picks.
     pub unit: Unit,
     /// Whether each unselected run of 64 keys still counts, through its mean. The window has no tail.
@@ -91,6 +96,8 @@ pub struct AttentionConfig {
     pub profile_every: u64,
     /// Pins the dispatcher: a block runs sparse below this density, and nothing is timed.
     pub sparse_below: Option<Density>,
+    /// The guard. It is off when `density` is set.
+    pub guard: GuardConfig,
     /// The predictors.
     pub predictor: PredictorConfig,
 }
@@ -100,6 +107,7 @@ impl Default for AttentionConfig {
         Self {
             mode: Mode::Dsv,
             group: 128,
+            group_overlap: None,
             unit: Unit::Tile128,
             tail: true,
             tensor_cores: true,
@@ -113,6 +121,7 @@ impl Default for AttentionConfig {
             ramp_steps: 50,
             profile_every: 10,
             sparse_below: None,
+            guard: GuardConfig::default(),
             predictor: PredictorConfig::default(),
         }
     }
@@ -121,7 +130,7 @@ impl Default for AttentionConfig {
 impl AttentionConfig {
     /// Names the first setting that is out of range.
     pub fn validate(&self) -> Result<(), Error> {
-        self.pattern()?;
+        self.pattern(self.group)?;
         let refuse = |message: &str| Err(Error::Setting(message.into()));
         if self.target().get() == 0.0 {
             return refuse(
@@ -134,11 +143,19 @@ impl AttentionConfig {
         if self.profile_every == 0 {
             return refuse("profile_every is at least 1");
         }
+        if let Some(share) = self.group_overlap.filter(|it| !(0.0..=1.0).contains(it)) {
+            return refuse(&format!("group_overlap is from 0 to 1, not {share}"));
+        }
+        self.guard.validate()?;
         self.predictor.validate()
     }
 
-    pub(crate) fn pattern(&self) -> Result<Pattern, Error> {
-        Ok(Pattern::new(self.group, self.unit)?.with_tail(self.tail && self.mode != Mode::Window))
+    pub(crate) fn pattern(&self, group: usize) -> Result<Pattern, Error> {
+        Ok(Pattern::new(group, self.unit)?.with_tail(self.tail && self.mode != Mode::Window))
+    }
+
+    pub(crate) fn is_guarded(&self) -> bool {
+        self.mode == Mode::Dsv && self.density.is_none() && self.guard.every > 0
     }
 
     /// The mean density that the user asked for.

@@ -1,26 +1,14 @@
-//! How the predictors and the profile learn: observations gather on the device during a step, and
-//! take effect together when it ends.
+//! The end of a step, when the predictors, the profile and the guard learn from what it observed.
 
 use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error};
-use dsv_predictor::{Calibration, HeadProfile, Lesson, Observation, Sample, Shards};
-use dsv_random::Key;
+use dsv_predictor::{Calibration, HeadProfile, Lesson};
 
 use crate::across::Ranks;
 use crate::config::without_tail;
-use crate::{Mode, SparseAttention, Stage};
-
-/// What the current step has observed.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Pending {
-    lessons: BTreeMap<usize, Vec<Lesson>>,
-    observations: Vec<(usize, Observation)>,
-    keys: Option<usize>,
-    /// One block's Q and K, for the dispatcher to time.
-    example: Option<[Tensor<4>; 2]>,
-}
+use crate::{Comparison, SparseAttention, Stage};
 
 /// What attention did during one step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,62 +27,11 @@ pub struct StepReport {
     pub recall: Option<f32>,
     /// The smoothed skill of the predictors, on the same steps.
     pub skill: Option<f32>,
+    /// The guard's verdict, on the steps when it was given two losses.
+    pub comparison: Option<Comparison>,
 }
 
 impl SparseAttention {
-    /// Lets the predictor of `block`, and the profiler, learn from a training batch. Call it once
-    /// for each block and batch, and not for recomputed or held-out ones.
-    pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
-        self.observe_with(block, [q, k], None)
-    }
-
-    pub(crate) fn observe_with(
-        &self,
-        block: usize,
-        [q, k]: [&Tensor<4>; 2],
-        shards: Option<&dyn Shards>,
-    ) -> Result<(), Error> {
-        let (predictor, run, mut pending) =
-            (self.predictor(block)?, &self.run, self.run.pending.lock());
-        let (config, step) = (&run.config, run.schedule.step);
-        pending.keys = Some(shards.map_or(k.dims()[2], Shards::tokens));
-        let profiling = step.is_multiple_of(config.profile_every);
-        let learning = self.stage() == Stage::Dense
-            || step.is_multiple_of(config.predictor.sparse_learn_every);
-        if config.mode != Mode::Dsv || !(profiling || learning) {
-            return Ok(());
-        }
-        let [q, k] = self.detached([q, k]);
-        let batch = pending.lessons.get(&block).map_or(0, Vec::len);
-        let key = Key::new(run.seed, "observed groups")
-            .with(step)
-            .with(block as u64)
-            .with(batch as u64);
-        let pattern = run.pattern;
-        let sample = match (shards, profiling) {
-            (None, true) => Sample::for_profiling(&q, &k, pattern, key),
-            (None, false) => Sample::for_learning(&q, &k, pattern, key),
-            (Some(shards), true) => Sample::for_profiling_across(&q, &k, pattern, key, shards),
-            (Some(shards), false) => Sample::for_learning_across(&q, &k, pattern, key, shards),
-        }?;
-        let lesson = match shards {
-            None => predictor.study(&q, &k, &sample),
-            Some(shards) => predictor.study_across(&q, &k, &sample, shards),
-        }?;
-        if profiling {
-            let observation = match shards {
-                None => Observation::new(&sample, &lesson, &k),
-                Some(shards) => Observation::across(&sample, &lesson, &k, shards),
-            }?;
-            pending.observations.push((block, observation));
-        }
-        pending.lessons.entry(block).or_default().push(lesson);
-        if run.schedule.calibration.is_none() {
-            pending.example.get_or_insert([q, k]);
-        }
-        Ok(())
-    }
-
     /// Ends a training step: updates the predictors and the profile, then the stage, the budgets and
     /// each block's choice of sparse or dense. Call it once after each step of the model's optimiser.
     pub fn end_step(&mut self) -> Result<StepReport, Error> {
@@ -108,7 +45,13 @@ impl SparseAttention {
         if let Some(ranks) = ranks {
             ranks.average_lessons(pending.lessons.values_mut().flatten().collect())?;
             let heads = profiles.iter_mut().flat_map(|(_, heads)| heads);
-            ranks.average(heads.flat_map(HeadProfile::values).collect())?;
+            let pairs = pending.losses.iter_mut().chain(&mut pending.overlaps);
+            ranks.average(
+                heads
+                    .flat_map(HeadProfile::values)
+                    .chain(pairs.flatten())
+                    .collect(),
+            )?;
         }
         let (stage, density) = (self.stage(), self.mean_density(pending.keys));
         let sparse_blocks = self.run.plan.iter().flatten().count();
@@ -117,7 +60,16 @@ impl SparseAttention {
 
         let run = &mut self.run;
         let skill = recall.and(run.schedule.skill(&run.config, run.pattern));
+        let comparison = mean_pair(&pending.losses).and_then(|losses| {
+            run.schedule
+                .guard
+                .judge(losses, &run.config.guard, sparse_blocks > 0)
+        });
+        if let Some(overlap) = mean_pair(&pending.overlaps) {
+            run.schedule.overlap.update(overlap);
+        }
         run.schedule.advance(&run.config, run.pattern);
+        run.replan();
         if let Some([q, k]) = pending
             .example
             .filter(|_| run.schedule.needs_calibration(&run.config))
@@ -127,8 +79,8 @@ impl SparseAttention {
                 None => Calibration::measure(predictor, &q, &k, run.pattern),
                 Some(ranks) => ranks.calibrate(predictor, [q, k], pending.keys, run.pattern),
             }?);
+            run.replan();
         }
-        run.replan();
         Ok(StepReport {
             stage,
             density,
@@ -136,6 +88,7 @@ impl SparseAttention {
             predictor_loss,
             recall,
             skill,
+            comparison,
         })
     }
 
@@ -180,6 +133,7 @@ impl SparseAttention {
         } else {
             Density::FULL
         };
+        let mut batches = BTreeMap::<_, Vec<_>>::new();
         for (block, heads) in profiles {
             let budget = |head: usize| {
                 run.plan[block]
@@ -192,7 +146,10 @@ impl SparseAttention {
                     .enumerate()
                     .map(|(index, head)| head.recall(budget(index))),
             );
-            run.schedule.profile.update(block, heads);
+            batches.entry(block).or_default().push(heads);
+        }
+        for (block, batches) in batches {
+            run.schedule.profile.update_with_mean(block, batches);
         }
         mean(recalls.into_iter())
     }
@@ -216,6 +173,11 @@ impl SparseAttention {
         )
         .unwrap_or(1.0)
     }
+}
+
+fn mean_pair(pairs: &[[f32; 2]]) -> Option<[f32; 2]> {
+    let [first, second] = [0, 1].map(|side| mean(pairs.iter().map(|pair| pair[side])));
+    Some([first?, second?])
 }
 
 fn mean(values: impl ExactSizeIterator<Item = f32>) -> Option<f32> {

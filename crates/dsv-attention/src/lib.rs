@@ -28,8 +28,12 @@
 
 mod across;
 mod config;
+mod grouping;
+mod guard;
+mod inspect;
 mod learning;
 mod module;
+mod observe;
 mod schedule;
 mod snapshot;
 mod window;
@@ -38,6 +42,8 @@ use burn::tensor::{Device, Tensor};
 pub use config::{AttentionConfig, Budget, Mode};
 pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Unit};
 pub use dsv_predictor::{Loss, PredictorConfig, Shards};
+pub use guard::{Comparison, GuardConfig};
+pub use inspect::{AttendedKeys, BlockStatus, HeadMeasurement};
 pub use learning::StepReport;
 pub use module::{Measurement, SparseAttention};
 pub use schedule::Stage;

@@ -8,7 +8,7 @@ use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection};
 use dsv_predictor::{Optimizer, Predictor, Sample};
 use dsv_random::Key;
 
-use crate::learning::Pending;
+use crate::observe::Pending;
 use crate::schedule::{BlockPlan, Schedule};
 use crate::{AttentionConfig, Mode, Stage, window};
 
@@ -58,6 +58,12 @@ impl Run {
     }
 
     pub fn replan(&mut self) {
+        let pattern = self.config.pattern(self.schedule.group(&self.config));
+        let pattern = pattern.expect("validated when the module was made");
+        if pattern.group() != self.pattern.group() {
+            self.window = Shared::default();
+        }
+        self.pattern = pattern;
         self.plan = self.schedule.plan(&self.config, self.pattern, self.heads);
     }
 }
@@ -91,7 +97,7 @@ impl AttentionConfig {
         let predictors: Vec<_> = predictors.collect::<Result<_, _>>()?;
         let mut run = Run {
             config: self.clone(),
-            pattern: self.pattern()?,
+            pattern: self.pattern(self.group)?,
             heads,
             seed,
             optimizers: predictors.iter().map(Optimizer::new).collect(),
@@ -177,16 +183,11 @@ impl SparseAttention {
     /// dense until the predictors have been through stage 1.
     pub fn set_mode(&mut self, mode: Mode) {
         self.run.config.mode = mode;
-        self.run.pattern = self
-            .run
-            .config
-            .pattern()
-            .expect("validated when the module was made");
         self.run.replan();
     }
 
-    /// `q` and `k` as the kernels will see them, outside autodiff.
-    pub(crate) fn detached(&self, tensors: [&Tensor<4>; 2]) -> [Tensor<4>; 2] {
+    /// Tensors as the kernels will see them, outside autodiff.
+    pub(crate) fn detached<const N: usize>(&self, tensors: [&Tensor<4>; N]) -> [Tensor<4>; N] {
         tensors.map(|x| x.clone().inner().cast(self.dtype(x)))
     }
 
@@ -208,7 +209,7 @@ impl SparseAttention {
         }
     }
 
-    fn selection(
+    pub(crate) fn selection(
         &self,
         block: usize,
         q: &Tensor<4>,

@@ -1,11 +1,13 @@
 //! The two stages, and the budgets and dispatch of the next step. All of it is on the host, and
-//! follows from the config, the profile and the calibration.
+//! follows from the config, the profile, the calibration and the guard.
 
 use dsv_kernels::{Density, Pattern};
 use dsv_predictor::{Calibration, HeadProfile, Profile, share_density};
 use serde::{Deserialize, Serialize};
 
 use crate::config::without_tail;
+use crate::grouping::Overlap;
+use crate::guard::Guard;
 use crate::{AttentionConfig, Budget, Mode};
 
 /// The share of attention that [`Budget::Mass`] keeps.
@@ -38,6 +40,10 @@ pub(crate) struct Schedule {
     pub switched_after: Option<u64>,
     pub profile: Profile,
     pub calibration: Option<Calibration>,
+    #[serde(default)]
+    pub guard: Guard,
+    #[serde(default)]
+    pub overlap: Overlap,
 }
 
 impl Schedule {
@@ -48,6 +54,8 @@ impl Schedule {
             switched_after: at_once.then_some(0),
             profile: Profile::new(blocks),
             calibration: None,
+            guard: Guard::default(),
+            overlap: Overlap::default(),
         }
     }
 
@@ -58,6 +66,12 @@ impl Schedule {
             Mode::Window => self.step >= config.dense_steps.unwrap_or(0),
         };
         if sparse { Stage::Sparse } else { Stage::Dense }
+    }
+
+    /// Queries in a group on the next step.
+    pub fn group(&self, config: &AttentionConfig) -> usize {
+        self.switched_after
+            .map_or(config.group, |_| self.overlap.group(config))
     }
 
     pub fn skill(&self, config: &AttentionConfig, pattern: Pattern) -> Option<f32> {
@@ -129,8 +143,14 @@ impl Schedule {
 
     /// Every head's budget at the end of the ramp, block by block.
     fn goals(&self, config: &AttentionConfig, pattern: Pattern, heads: usize) -> Vec<Density> {
+        let boost = if config.is_guarded() {
+            self.guard.boost()
+        } else {
+            1.0
+        };
+        let raised = |density: Density| Density::saturating(density.get() * boost);
         let (mean, all) = (
-            without_tail(config.mean_density, pattern),
+            without_tail(raised(config.mean_density), pattern),
             self.profile.blocks().len() * heads,
         );
         let profiled: Vec<&HeadProfile> = self.profile.blocks().iter().flatten().collect();
@@ -139,7 +159,7 @@ impl Schedule {
             Budget::Shared => share_density(&profiled, mean),
             Budget::Mass => profiled
                 .iter()
-                .map(|head| head.density_for(KEPT_MASS))
+                .map(|head| raised(head.density_for(KEPT_MASS)))
                 .collect(),
         }
     }

@@ -15,8 +15,8 @@ const VERSION: u32 = 1;
 /// The names of a block's tensors, after `blocks.N.`.
 const TENSORS: [&str; 3] = ["weights", "first_moment", "second_moment"];
 
-/// The step, the stage, the profile and the calibration, to be stored through `serde`. The budgets
-/// and the dispatcher's decisions follow from them.
+/// The step, the stage, the profile, the calibration and the guard, to be stored through `serde`.
+/// The budgets, the group size and the dispatcher's decisions follow from them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
     version: u32,

@@ -1,5 +1,9 @@
 //! A model's attention across ranks, from step to step.
 
+mod heads;
+#[cfg(test)]
+mod tests;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dsv_attention::{SparseAttention, StepReport};

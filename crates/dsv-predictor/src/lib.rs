@@ -5,6 +5,7 @@
 //! - A [`Profile`] keeps each head's sparsity and the recall that its predictor reaches.
 //! - [`share_density`] and [`HeadProfile::density_for`] turn profiles into budgets.
 //! - A [`Calibration`] tells the dispatcher when sparse attention is the faster kind.
+//! - An [`Audit`] sets a selection and its output beside dense attention, head by head.
 //! - The methods that end in `_across` do the same when [`Shards`] of the sequence lie on other ranks.
 //!
 //! ```
@@ -28,10 +29,12 @@
 //! # Ok::<(), dsv_kernels::Error>(())
 //! ```
 
+mod audit;
 mod budget;
 mod dispatch;
 mod loss;
 mod optimizer;
+mod overlap;
 mod predictor;
 mod profile;
 mod sample;
@@ -40,10 +43,12 @@ mod shards;
 #[cfg(test)]
 mod tests;
 
+pub use audit::Audit;
 pub use budget::share_density;
 pub use dispatch::Calibration;
 pub use loss::{Lesson, Loss};
 pub use optimizer::Optimizer;
+pub use overlap::critical_overlap;
 pub use predictor::{Predictor, PredictorConfig};
 pub use profile::{HeadProfile, Observation, Profile};
 pub use sample::Sample;

@@ -14,7 +14,7 @@ pub(crate) const GRID: [f32; 12] = [
 ];
 
 /// A query's critical keys are the fewest that hold this share of its attention.
-const CRITICAL_MASS: f32 = 0.9;
+pub(crate) const CRITICAL_MASS: f32 = 0.9;
 
 /// Sampled queries whose critical keys are counted. Each costs a pass over all keys.
 const CRITICAL_QUERIES: usize = 16;
@@ -72,6 +72,14 @@ impl Observation {
             keys,
             unit: sample.pattern.unit().keys(),
         })
+    }
+
+    /// The same truth beside other scores, laid out as the mass is.
+    pub(crate) fn ranked_by(&self, predicted: Tensor<4>) -> Self {
+        Self {
+            predicted,
+            ..self.clone()
+        }
     }
 
     /// Reads the measurements back, and averages them for each head.
@@ -177,6 +185,10 @@ impl HeadProfile {
     }
 }
 
+fn all_values(heads: &mut [HeadProfile]) -> impl Iterator<Item = &mut f32> {
+    heads.iter_mut().flat_map(HeadProfile::values)
+}
+
 /// The broken line through (`xs`, `ys`) at `x`; `xs` ascends.
 fn interpolate(xs: &[f32], ys: &[f32], x: f32) -> f32 {
     match xs.iter().position(|&end| end >= x) {
@@ -202,18 +214,30 @@ impl Profile {
 
     /// Averages in what [`Observation::read`] returned for `block`, unless any of it is not finite.
     pub fn update(&mut self, block: usize, mut heads: Vec<HeadProfile>) {
-        if heads
-            .iter_mut()
-            .flat_map(HeadProfile::values)
-            .any(|value| !value.is_finite())
-        {
+        if all_values(&mut heads).any(|value| !value.is_finite()) {
             return;
         }
-        let past = self.blocks[block].iter_mut().flat_map(HeadProfile::values);
-        for (new, old) in heads.iter_mut().flat_map(HeadProfile::values).zip(past) {
+        let past = all_values(&mut self.blocks[block]);
+        for (new, old) in all_values(&mut heads).zip(past) {
             *new = SMOOTHING * *old + (1.0 - SMOOTHING) * *new;
         }
         self.blocks[block] = heads;
+    }
+
+    /// One [`update`](Self::update) with the mean of a step's `batches`, of those that are finite.
+    pub fn update_with_mean(&mut self, block: usize, mut batches: Vec<Vec<HeadProfile>>) {
+        batches.retain_mut(|heads| all_values(heads).all(|value| value.is_finite()));
+        let count = batches.len() as f32;
+        let sum = batches.into_iter().reduce(|mut sum, mut heads| {
+            all_values(&mut sum)
+                .zip(all_values(&mut heads))
+                .for_each(|(sum, value)| *sum += *value);
+            sum
+        });
+        if let Some(mut heads) = sum {
+            all_values(&mut heads).for_each(|sum| *sum /= count);
+            self.update(block, heads);
+        }
     }
 
     /// Each block's heads; none for a block that has not been observed.

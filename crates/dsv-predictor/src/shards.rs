@@ -3,6 +3,7 @@
 use burn::tensor::{DType, Tensor, TensorData};
 use dsv_kernels::{Error, Unit, attention_mass, forward};
 
+use crate::audit::read;
 use crate::sample::rows_at;
 
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries
@@ -50,6 +51,34 @@ pub(crate) fn rows_across(
     shards.sum(picked * own)
 }
 
+/// [`rows_across`], or without `shards` the `rows` of `x` itself, in f32.
+pub(crate) fn rows_of(
+    x: Tensor<4>,
+    run: usize,
+    rows: &[usize],
+    shards: Option<&dyn Shards>,
+) -> Result<Tensor<4>, Error> {
+    let rows = rows.iter().copied();
+    match shards {
+        None => Ok(rows_at(x, rows).cast(DType::F32)),
+        Some(shards) => rows_across(x, run, rows, shards),
+    }
+}
+
+/// [`Shards::join`], if there are shards.
+pub(crate) fn whole(
+    x: Tensor<4>,
+    run: usize,
+    shards: Option<&dyn Shards>,
+) -> Result<Tensor<4>, Error> {
+    shards.map_or(Ok(x.clone()), |shards| shards.join(x, run))
+}
+
+/// [`Shards::sum`], if there are shards.
+pub(crate) fn summed(x: Tensor<4>, shards: Option<&dyn Shards>) -> Result<Tensor<4>, Error> {
+    shards.map_or(Ok(x.clone()), |shards| shards.sum(x))
+}
+
 /// The share of each query's attention that falls on this rank's keys, `[batch, heads, queries, 1]`.
 /// A softmax over those keys alone, times this, is their part of the softmax over all.
 pub(crate) fn own_share(
@@ -75,10 +104,6 @@ pub(crate) fn critical_keys_across(
     shards: &dyn Shards,
 ) -> Result<Tensor<3>, Error> {
     const BINS: usize = 256;
-    let read = |x: Tensor<4>| -> Result<Vec<f32>, Error> {
-        let values = x.try_into_vec_as();
-        values.map_err(|error| Error::Device(error.to_string()))
-    };
     let ([batch, heads, count, _], keys) = (queries.dims(), k.dims()[2]);
     let (lines, options) = (batch * heads * count, (&k.device(), DType::F32));
     let shares = read(attention_mass(queries, k, 1, Unit::Key)? * own_share(queries, k, shards)?)?;

@@ -1,5 +1,9 @@
 //! Guards the schedule of the two stages, the dispatcher, the window, and resuming.
 
+mod grouping;
+mod guard;
+mod heads;
+
 use burn::module::Module;
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_attention::{

@@ -1,0 +1,46 @@
+//! Looks at single heads of a sequence that ranks share. Every rank gets the same results.
+
+use burn::tensor::Tensor;
+use dsv_attention::{AttendedKeys, HeadMeasurement};
+
+use crate::attention::check;
+use crate::{Error, Split};
+
+impl Split<'_> {
+    /// Each head's recall, density, output error and skill over the whole sequence.
+    pub fn measure_heads(
+        &self,
+        block: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        v: &Tensor<4>,
+    ) -> Result<Vec<HeadMeasurement>, Error> {
+        let (attention, lane) = (self.attention, &self.lane);
+        check(&lane.group, &lane.placement, &[q, k, v])?;
+        if lane.group.ranks() == 1 {
+            return Ok(attention.measure_heads(block, q, k, v)?);
+        }
+        let [q, k, v] = [q, k, v].map(|x| x.clone().inner());
+        let output = self.attend(block, q.clone(), k.clone(), v.clone())?;
+        attention
+            .measure_heads_across(block, [&q, &k, &v], &output, lane)
+            .map_err(|error| lane.group.explain(error))
+    }
+
+    /// The keys of the group that holds the query `token` of the whole sequence.
+    pub fn attended_keys(
+        &self,
+        block: usize,
+        token: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<AttendedKeys, Error> {
+        let (attention, lane) = (self.attention, &self.lane);
+        check(&lane.group, &lane.placement, &[q, k])?;
+        match lane.group.ranks() {
+            1 => attention.attended_keys(block, token, q, k),
+            _ => attention.attended_keys_across(block, token, [q, k], lane),
+        }
+        .map_err(|error| lane.group.explain(error))
+    }
+}
