@@ -1,4 +1,4 @@
-//! The whole job as separate `dsv` commands: prepare, stage 1, stage 2, eval and sample.
+//! The whole job as separate `dsv` commands: prepare, stage 1, stage 2, eval, sample and report.
 
 use std::path::Path;
 
@@ -32,7 +32,7 @@ fn take_number(args: &mut Vec<String>, name: &str) -> Result<Option<u64>, String
 }
 
 /// Each step's title and its arguments to `dsv`.
-fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 5], String> {
+fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 6], String> {
     let mut args = args.to_vec();
     let steps = take_number(&mut args, "--steps")?.unwrap_or(STEPS);
     let dense = take_number(&mut args, "--dense-steps")?.unwrap_or(DENSE_STEPS.min(steps / 2));
@@ -76,6 +76,7 @@ fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 5], String> {
         ("stage 2", command(&[&["train", &out, "--resume", &total]])),
         ("eval", command(&[&["eval", &run]])),
         ("sample", command(&[&["sample", &run, &prompt, &gif]])),
+        ("report", vec!["report".into(), run.clone(), format!("--out={run}/report.html")]),
     ])
 }
 
@@ -93,7 +94,7 @@ pub fn run(args: &[String]) -> Outcome {
 mod tests {
     use super::*;
 
-    fn lines(args: &str) -> Result<[String; 5], String> {
+    fn lines(args: &str) -> Result<[String; 6], String> {
         let args: Vec<_> = args.split(' ').map(str::to_owned).collect();
         Ok(plan(&args)?.map(|(_, args)| args.join(" ")))
     }
@@ -106,6 +107,7 @@ mod tests {
             "train --out=r --resume --steps=10 --device=cpu",
             "eval r --device=cpu",
             "sample r --prompt=-a=b --out=r/prompt.gif --device=cpu",
+            "report r --out=r/report.html",
         ];
         assert_eq!(
             lines("--steps=10 --data d --device cpu --prompt -a=b --out r").unwrap(),

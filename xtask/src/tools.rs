@@ -9,7 +9,7 @@ struct Tool {
     variable: &'static str,
 }
 
-const TOOLS: [Tool; 2] = [
+const TOOLS: [Tool; 3] = [
     Tool {
         packages: &["ffmpeg"],
         present: || succeeds(&["ffmpeg", "-version"]),
@@ -19,6 +19,14 @@ const TOOLS: [Tool; 2] = [
         packages: &["mesa-vulkan-drivers", "libvulkan1"],
         present: has_software_vulkan,
         variable: "DSV_REQUIRE_WGPU",
+    },
+    Tool {
+        packages: &["chromium"],
+        present: || {
+            let named = std::env::var("DSV_CHROMIUM");
+            succeeds(&[named.as_deref().unwrap_or("chromium"), "--version"])
+        },
+        variable: "DSV_REQUIRE_CHROMIUM",
     },
 ];
 

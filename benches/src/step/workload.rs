@@ -7,7 +7,7 @@ use std::time::Instant;
 use burn::tensor::{Device, Distribution, Tensor};
 use dsv_attention::{AttentionConfig, Density};
 use dsv_dit::{Dit, Rope, Sampler, TokenOrder};
-use dsv_train::{Event, Ranks, Settings};
+use dsv_train::{Event, Parts, Ranks, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::case::{CHANNELS, Case, Kind, SIDE, TEXT};
@@ -19,8 +19,11 @@ const CODEC_FACTOR: usize = 4;
 pub struct Measured {
     /// From the start of the process to the end of the first step.
     pub first_step_seconds: f64,
-    /// Each step after the warm-up, by the clock, so with all that happens between steps.
+    /// Each step after the warm-up, by the clock, so with all that happens between steps. The
+    /// guard's time is spread over them as it is over a long run.
     pub seconds: Vec<f64>,
+    /// Where the time of the last step that was timed by part went, with all of the guard's.
+    pub parts: Option<serde_json::Value>,
     /// The most that the allocator had taken from the device at the end of a step.
     pub gib: f64,
 }
@@ -31,6 +34,9 @@ struct Clock {
     device: Device,
     start: Instant,
     ends: Vec<f64>,
+    /// The guard's time in each step.
+    guarding: Vec<f64>,
+    parts: Option<Parts>,
     bytes: u64,
     warm_up: usize,
     total: usize,
@@ -48,13 +54,17 @@ impl Clock {
             device,
             start: Instant::now(),
             ends: Vec::new(),
+            guarding: Vec::new(),
+            parts: None,
             bytes: 0,
             warm_up,
             total,
         }
     }
 
-    fn tick(&mut self) {
+    fn tick(&mut self, parts: Option<Parts>) {
+        self.guarding.push(parts.map_or(0.0, |it| it.guard.into()));
+        self.parts = parts.or(self.parts);
         self.device.sync().expect("the step ran");
         self.ends.push(self.start.elapsed().as_secs_f64());
         let usage = self.device.memory_pool_usage();
@@ -63,9 +73,13 @@ impl Clock {
             return;
         }
         let steps = self.ends[self.warm_up - 1..].windows(2);
+        let every = AttentionConfig::default().guard.every as f64;
+        let share = self.parts.map_or(0.0, |it| f64::from(it.guard) / every);
+        let steps = steps.zip(&self.guarding[self.warm_up..]);
         let measured = Measured {
             first_step_seconds: self.ends[0],
-            seconds: steps.map(|ends| ends[1] - ends[0]).collect(),
+            seconds: steps.map(|(ends, guard)| ends[1] - ends[0] - guard + share).collect(),
+            parts: self.parts.map(|parts| serde_json::json!(parts)),
             gib: self.bytes as f64 / f64::from(1 << 30),
         };
         println!("{}", serde_json::json!(measured));
@@ -109,7 +123,14 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     }
     if case.kind != Kind::Dense {
         settings.set("attention.dense_steps", 0)?;
-        settings.set("attention.density", case.density)?;
+        settings.set("attention.mean_density", case.density)?;
+    }
+    if case.kind == Kind::Sparse {
+        settings.set("attention.ramp_steps", 0)?;
+        settings.set("attention.sparse_below", 1.0)?;
+        // The guard runs on the steps that are timed by part, and never raises the density.
+        settings.set("attention.guard.every", 7)?;
+        settings.set("attention.guard.tolerance", 1.0)?;
     }
     if case.kind == Kind::Window {
         settings.set("attention.mode", "window")?;
@@ -121,7 +142,7 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
         &AtomicBool::new(false),
         &mut |event| match event {
             Event::Note(note) => eprintln!("{note}"),
-            Event::Step { .. } => clock.tick(),
+            Event::Step { metrics, .. } => clock.tick(metrics.parts),
             _ => {}
         },
     )?;
@@ -142,6 +163,6 @@ fn sample(case: &Case, mut clock: Clock) -> anyhow::Result<()> {
         model.forward(tokens.cast(dtype), &[time], text, &rope, &attention)
     };
     let sampler = Sampler::new(clock.total, 1.0, 3.0);
-    sampler.sample(&order, [text.clone(), text], 0, velocity, |_| clock.tick())?;
+    sampler.sample(&order, [text.clone(), text], 0, velocity, |_| clock.tick(None))?;
     Ok(())
 }

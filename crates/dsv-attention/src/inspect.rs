@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use dsv_kernels::{Error, Selection};
-use dsv_predictor::{Audit, HeadProfile, Shards};
+use dsv_kernels::{Density, Error, Selection};
+use dsv_predictor::{Audit, Calibration, HeadProfile, Shards};
 use serde::Serialize;
 
-use crate::SparseAttention;
 use crate::config::without_tail;
+use crate::{Mode, SparseAttention};
 
 /// What one block will do on the next step.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -94,6 +94,12 @@ impl SparseAttention {
                 sparsity: profile.iter().map(HeadProfile::sparsity).collect(),
             })
             .collect()
+    }
+
+    /// The density below which the dispatcher runs a block sparse, once it is pinned or timed.
+    pub fn sparse_below(&self) -> Option<Density> {
+        let timed = self.run.schedule.calibration.map(Calibration::limit);
+        self.run.config.sparse_below.or(timed)
     }
 
     /// [`measure`](Self::measure) for each head, with its output's error and its skill.
@@ -201,9 +207,15 @@ impl SparseAttention {
             token / pattern.group(),
             pattern.units(keys),
         );
+        let queries = group * size..tokens.min((group + 1) * size);
+        // Every group's list of single keys would take gigabytes.
+        let (q, place) = match shards {
+            Some(shards) => (q, shards.held(size).binary_search(&group)),
+            None if self.run.config.mode == Mode::Window => (q, Ok(group)),
+            None => (q.narrow(2, queries.start, queries.len()), Ok(0)),
+        };
         let selection = self.select_all_heads(block, [&q, &k], shards)?;
         let mut chosen = vec![f32::from(selection.is_none()); heads * units];
-        let place = shards.map_or(Ok(group), |it| it.held(size).binary_search(&group));
         if let (Some(selection), Ok(place)) = (selection, place) {
             let lists = selection.to_lists()?;
             let of_heads = lists.chunks(pattern.groups(q.dims()[2]));
@@ -219,7 +231,7 @@ impl SparseAttention {
         let unit = pattern.unit().keys();
         let keys_of = |chosen: &[f32]| (0..keys).filter(|key| chosen[key / unit] > 0.0).collect();
         Ok(AttendedKeys {
-            queries: group * size..tokens.min((group + 1) * size),
+            queries,
             heads: chosen.chunks(units).map(keys_of).collect(),
         })
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use dsv_random::Key;
 
 use crate::cache::entry::LATENT;
-use crate::{Error, Size};
+use crate::clip::Origin;
+use crate::{Clip, Decoder, Error, Size, Video};
 
 /// A clip whose latent is in the cache.
 #[derive(Clone, Debug)]
@@ -17,12 +18,24 @@ pub struct Example {
     /// The size of its bucket.
     pub size: Size,
     pub(crate) entry: PathBuf,
+    pub(crate) origin: Origin,
 }
 
 impl Example {
     /// Reads the latent from the cache.
     pub fn latent(&self) -> Result<Vec<f32>, Error> {
         LATENT.read(&self.entry)
+    }
+
+    /// Decodes the clip again.
+    pub fn video(&self, decoder: &Decoder) -> Result<Video, Error> {
+        let clip = Clip {
+            id: self.id.clone(),
+            caption: self.caption.clone(),
+            origin: self.origin.clone(),
+        };
+        let failed = |cause| Error::Invalid(format!("clip {} cannot be read: {cause}", self.id));
+        decoder.decode(&clip).map_err(failed)
     }
 
     /// A place in `[0, 1)` that the id alone decides.

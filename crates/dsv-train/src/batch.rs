@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::{Device, Tensor, TensorData};
-use dsv_data::{Encoder, Example, Size};
+use dsv_data::{Encoder, Example, Format, Size, Video};
 use dsv_dit::{FlowSample, shifted_time, training_time};
 use dsv_random::Key;
 
@@ -22,6 +22,13 @@ pub(crate) struct Batch {
     pub text: Tensor<3>,
 }
 
+impl Batch {
+    /// The model's tokens, times and text.
+    pub fn inputs(&self) -> (Tensor<3>, &[f32], Tensor<3>) {
+        (self.noisy.clone(), &self.times, self.text.clone())
+    }
+}
+
 /// A [`Batch`] that has not reached the device.
 pub(crate) struct HostBatch {
     pub size: Size,
@@ -36,14 +43,33 @@ pub(crate) struct HostBatch {
 /// One item of a batch, before it is read.
 pub(crate) struct Draw<'a> {
     example: &'a Example,
-    caption: &'a str,
+    pub caption: &'a str,
     time: f32,
     noise: Key,
+    crop: Key,
 }
 
 impl<'a> Draw<'a> {
-    pub fn size(&self) -> Size {
-        self.example.size
+    pub fn size(&self, encoders: &Encoders) -> Size {
+        encoders.trained_size(self.example)
+    }
+
+    pub fn latent(&self, encoders: &Encoders) -> Result<Vec<f32>, Error> {
+        let whole = self.example.latent()?;
+        Ok(match &encoders.crop {
+            Some(crop) => crop.of_latent(&whole, self.crop),
+            None => whole,
+        })
+    }
+
+    /// The pixels that the latent was made from, decoded again.
+    pub fn video(&self, config: &Config, encoders: &Encoders) -> Result<Video, Error> {
+        let whole = self.example.video(&config.decoder()?)?;
+        let Some(crop) = &encoders.crop else {
+            return Ok(whole);
+        };
+        let format = Format::new(crop.size(), config.data.fps)?;
+        Ok(Video::new(format, crop.of_pixels(whole.rgb(), self.crop))?)
     }
 
     /// Item `index` of the evaluation. The times are evenly spread, and the run's seed plays no
@@ -57,6 +83,7 @@ impl<'a> Draw<'a> {
             caption: &example.caption,
             time: shifted_time(time, config.train.shift),
             noise,
+            crop: Key::new(0, "held-out crop").with(index as u64),
         }
     }
 }
@@ -65,10 +92,10 @@ impl HostBatch {
     /// The draws are of one size, and there is at least one.
     pub fn new(draws: &[Draw], encoders: &Encoders) -> Result<Self, Error> {
         let (mut noisy, mut velocity, mut text) = (Vec::new(), Vec::new(), Vec::new());
-        let size = draws[0].size();
+        let size = draws[0].size(encoders);
         let order = &encoders.orders[&size];
         for draw in draws {
-            let sample = FlowSample::new(&draw.example.latent()?, order, draw.time, draw.noise)?;
+            let sample = FlowSample::new(&draw.latent(encoders)?, order, draw.time, draw.noise)?;
             noisy.extend(sample.noisy);
             velocity.extend(sample.velocity);
             text.extend(encoders.embed(draw.caption)?);
@@ -162,6 +189,7 @@ impl Shuffle {
                 caption: if dropped { "" } else { &example.caption },
                 time: training_time(key("time"), config.train.shift),
                 noise: key("noise"),
+                crop: key("crop"),
             }
         };
         (0..batch).map(draw).collect()

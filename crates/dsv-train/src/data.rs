@@ -29,7 +29,7 @@ pub(crate) fn dataset(
     let examples = cache.prepare(&source, &decoder, encoders, &mut |event| {
         report(Event::Data(event))
     })?;
-    let prompts = config.data.prompts.iter().chain(&config.sample.prompt);
+    let prompts = config.data.prompts.iter().chain(&config.sample.prompts);
     // Caption dropout and guidance use the empty text.
     for text in prompts.map(String::as_str).chain([""]) {
         cache.keep_text(text, encoders)?;
@@ -55,7 +55,7 @@ pub(crate) fn commonest_aspect(dataset: &Dataset) -> Aspect {
 /// Says nothing when every clip has the size that the user asked for.
 fn note_buckets(config: &Config, sizes: impl Iterator<Item = Size>, report: &mut Report) {
     let counts = count(sizes);
-    if counts.keys().any(|&size| size != config.data.size) {
+    if counts.keys().any(|&size| size != config.data.crop_from.unwrap_or(config.data.size)) {
         let parts: Vec<_> = counts
             .iter()
             .map(|(size, count)| format!("{count} at {size}"))

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Device;
-use dsv_data::{Cache, Size, Video};
+use dsv_data::{Cache, Example, Size, Video};
 use dsv_dit::TokenOrder;
 use dsv_encoders::{Autoencoder, DctCodec, RecordedText, TextEncoder, VideoCodec, WordEmbedding};
 use dsv_weights::{Hub, Place};
 
 use crate::config::Config;
+use crate::crop::Crop;
 use crate::hub::with_hub;
 use crate::{Error, Report};
 
@@ -21,6 +22,7 @@ pub(crate) struct Encoders {
     text: Box<dyn TextEncoder>,
     /// For each bucket. None has more tokens than `data.size`.
     pub orders: BTreeMap<Size, TokenOrder>,
+    pub crop: Option<Crop>,
     pub cache: Cache,
 }
 
@@ -50,11 +52,12 @@ pub(crate) fn orders(
     codec: &dyn VideoCodec,
 ) -> Result<BTreeMap<Size, TokenOrder>, Error> {
     config.check_size()?;
+    Crop::new(config, codec)?;
     let order = |&size: &Size| {
         let shape = codec.latent_shape(size.dims())?;
         Ok((size, TokenOrder::new(shape, config.attention.group)?))
     };
-    config.decoder()?.sizes().iter().map(order).collect()
+    config.buckets()?.sizes().iter().map(order).collect()
 }
 
 /// A pretrained encoder may move, but it must stay the one that the run was made with.
@@ -91,11 +94,16 @@ impl Encoders {
             check_same("text.model", &words.model, &words.id, text.id())?;
             Ok(Self {
                 orders: orders(config, &*video)?,
+                crop: Crop::new(config, &*video)?,
                 video,
                 text,
                 cache: Cache::new(&config.data.cache),
             })
         })
+    }
+
+    pub fn trained_size(&self, example: &Example) -> Size {
+        self.crop.as_ref().map_or(example.size, Crop::size)
     }
 
     pub fn tokens(&self, size: Size) -> usize {

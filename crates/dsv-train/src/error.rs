@@ -63,6 +63,9 @@ pub enum Error {
     /// No plan could be made for the cluster.
     #[error(transparent)]
     Plan(#[from] dsv_planner::Error),
+    /// A record for TensorBoard or a distance could not be made.
+    #[error(transparent)]
+    Report(#[from] dsv_report::Error),
     /// The model refused its settings, weights or input.
     #[error(transparent)]
     Model(#[from] dsv_dit::Error),

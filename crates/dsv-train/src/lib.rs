@@ -24,6 +24,7 @@ mod base;
 mod batch;
 mod checkpoint;
 mod config;
+mod crop;
 mod data;
 mod device;
 mod doctor;
@@ -40,11 +41,14 @@ mod optimizer;
 mod parameters;
 mod plan;
 mod ranks;
+mod record;
+mod resume;
 mod run;
 mod sample;
 mod schedule;
 mod start;
 mod step;
+mod stopwatch;
 mod tensor_file;
 mod trainer;
 
@@ -53,13 +57,13 @@ pub use data::{check, prepare};
 pub use device::DeviceChoice;
 pub use doctor::{Checks, doctor};
 pub use error::Error;
-pub use eval::{BlockEvaluation, Evaluation, evaluate};
+pub use eval::{AttentionEvaluation, BlockEvaluation, Evaluation, SampleEvaluation, SampleQuality, evaluate};
 pub use export::export;
-pub use metrics::Metrics;
+pub use metrics::{Metrics, Parts};
 pub use plan::plan;
 pub use ranks::Ranks;
-pub use sample::sample;
-pub use start::{Outcome, train};
+pub use sample::{Takes, sample, sample_prompts};
+pub use start::{Outcome, effective_config, train};
 
 /// News from a job that is under way.
 #[derive(Debug)]
@@ -92,11 +96,11 @@ pub enum Event {
         /// The run's last step.
         total: u64,
     },
-    /// A sampling step has ended.
+    /// A sampling step has ended, or in a job of many samples a whole one.
     Sampling {
-        /// Steps done.
+        /// How many have.
         done: usize,
-        /// Steps in all.
+        /// How many there are.
         total: usize,
     },
 }

@@ -1,12 +1,9 @@
 //! `metrics.jsonl`: one JSON object for each step.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
+use dsv_attention::Comparison;
 use serde::Serialize;
-
-use crate::Error;
 
 /// What one training step measured.
 #[derive(Clone, Debug, Serialize)]
@@ -45,48 +42,31 @@ pub struct Metrics {
     /// The loss on held-out clips at fixed noise, after the step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_out_loss: Option<f32>,
+    /// The guard's comparison of sparse with dense loss.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guard: Option<Comparison>,
+    /// Where the time went, on the steps that are timed by part.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Parts>,
+    /// On the same steps, what all ranks sent one another, by kind.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub bytes: BTreeMap<String, u64>,
 }
 
-pub(crate) struct MetricsLog {
-    path: PathBuf,
-    file: File,
-}
-
-impl MetricsLog {
-    /// Keeps the first `steps` lines. Any after them were lost with their weights and will come again.
-    pub fn open(path: PathBuf, steps: u64) -> Result<Self, Error> {
-        let open = || {
-            let file = OpenOptions::new()
-                .read(true)
-                .append(true)
-                .create(true)
-                .open(&path)?;
-            let mut end = 0;
-            let len = file.metadata()?.len();
-            for line in BufReader::new(&file).split(b'\n').take(steps as usize) {
-                // A line without its end was cut short.
-                let next = end + line?.len() as u64 + 1;
-                end = if next <= len { next } else { end };
-            }
-            file.set_len(end)?;
-            io::Result::Ok(file)
-        };
-        Ok(Self {
-            file: open().map_err(Error::io(&path))?,
-            path,
-        })
-    }
-
-    pub fn append(&mut self, metrics: &Metrics) -> Result<(), Error> {
-        let line =
-            serde_json::to_string(metrics).map_err(|error| Error::file(&self.path, error))?;
-        self.file
-            .write_all((line + "\n").as_bytes())
-            .map_err(Error::io(&self.path))
-    }
-
-    /// Call before a checkpoint, so that the disk never holds weights without their lines.
-    pub fn sync(&self) -> Result<(), Error> {
-        self.file.sync_data().map_err(Error::io(&self.path))
-    }
+/// The seconds of one step.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Parts {
+    /// Waiting for batches, and copying them to the device.
+    pub data: f32,
+    /// The forward pass, with the selection of keys.
+    pub forward: f32,
+    /// The backward pass, with recomputed blocks.
+    pub backward: f32,
+    /// The guard's dense forward pass.
+    pub guard: f32,
+    /// Summing, clipping and applying the gradients.
+    pub optimizer: f32,
+    /// The predictors' learning, the profiler and the dispatcher.
+    pub predictor: f32,
 }

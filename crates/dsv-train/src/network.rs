@@ -31,8 +31,8 @@ pub(crate) struct Network {
     pub attention: SparseAttention,
     /// Present when there are several ranks.
     pub context: Option<Context>,
-    /// For this rank's tokens in each bucket that has been used.
-    pub ropes: RefCell<BTreeMap<Size, Rope>>,
+    /// For this rank's tokens at each size and group size that has been used.
+    pub ropes: RefCell<BTreeMap<(Size, usize), Rope>>,
 }
 
 impl Network {

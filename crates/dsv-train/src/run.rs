@@ -9,9 +9,13 @@ use crate::config::Config;
 use crate::{Error, Event, Report, Settings};
 
 const SETTINGS: &str = "run.toml";
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
 const CHECKPOINTS: &str = "checkpoints";
-const SAMPLE: &str = "sample.gif";
+pub(crate) const SAMPLE: &str = "sample.gif";
+pub(crate) const SAMPLES: &str = "samples";
+pub(crate) const ATTENTION: &str = "attention.jsonl";
+pub(crate) const KEYS: &str = "keys.json";
+pub(crate) const BOARD: &str = "tensorboard";
 const LOCK: &str = ".lock";
 /// Where runs go, numbered, when no folder is named.
 const DEFAULT_PARENT: &str = "runs";
@@ -26,7 +30,7 @@ pub(crate) struct Run {
 impl Run {
     /// Refuses a folder in which a new run would replace anything.
     pub fn check_vacant(path: &Path) -> Result<(), Error> {
-        let taken = [METRICS, CHECKPOINTS, SAMPLE]
+        let taken = [METRICS, CHECKPOINTS, SAMPLE, SAMPLES, ATTENTION, KEYS]
             .into_iter()
             .find(|name| path.join(name).exists());
         let problem = match taken {
@@ -94,12 +98,8 @@ impl Run {
         &self.path
     }
 
-    pub fn metrics_path(&self) -> PathBuf {
-        self.path.join(METRICS)
-    }
-
-    pub fn sample_path(&self) -> PathBuf {
-        self.path.join(SAMPLE)
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
     }
 
     pub fn checkpoint_path(&self, step: u64) -> PathBuf {

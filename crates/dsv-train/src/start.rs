@@ -6,16 +6,16 @@ use std::sync::atomic::AtomicBool;
 
 use dsv_data::Dataset;
 use dsv_planner::Work;
-use dsv_random::Key;
 
 use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
 use crate::encoders::Encoders;
 use crate::network::Network;
 use crate::optimizer::AdamW;
+use crate::resume::{check_resumable, fingerprint, reopen};
 use crate::run::Run;
 use crate::step::Learner;
-use crate::{Error, Event, Ranks, Report, Settings, base, data, memory, sample, trainer};
+use crate::{Error, Event, Ranks, Report, Settings, base, data, memory, trainer};
 
 /// How [`train`] ended.
 #[derive(Clone, Debug)]
@@ -47,18 +47,18 @@ pub fn train(
             run: run.path().to_owned(),
             step: learner.progress.step,
         });
-        let (learner, stopped) = trainer::train(learner, &run, &dataset, ranks, stop, report)?;
-        let step = learner.progress.step;
-        if !stopped {
-            let (network, path) = (learner.into_network(), run.sample_path());
-            sample::write_for_run(&network, &dataset, &path, ranks, report)?;
-        }
+        let (step, stopped) = trainer::train(learner, &run, &dataset, ranks, stop, report)?;
         Ok(Outcome {
             run: run.path().to_owned(),
             step,
             stopped,
         })
     })
+}
+
+/// The text of the config that [`train`] would run with, every default filled in.
+pub fn effective_config(settings: &Settings, report: &mut Report) -> Result<String, Error> {
+    settings.resolve_new(report)?.to_toml()
 }
 
 /// The config, and what there is to resume.
@@ -145,7 +145,7 @@ fn load(
             .train
             .iter()
             .chain(&dataset.held_out)
-            .map(|it| it.size),
+            .map(|it| network.encoders.trained_size(it)),
     ) {
         network.view(&network.attention, size, network.config.train.batch)?;
     }
@@ -181,64 +181,4 @@ fn claim(
     run.set_aside_after(step, report)?;
     ranks.gather(run.path().display().to_string())?;
     Ok(run)
-}
-
-/// A process can be killed before it has made its folder, so settings that describe a run start one.
-fn reopen(settings: &Settings, report: &mut Report) -> Result<Option<Run>, Error> {
-    let Some(out) = settings.get::<PathBuf>("out")? else {
-        return Err(Error::Config(
-            "--resume needs --out, the folder of the run to go on with".into(),
-        ));
-    };
-    if settings.describe_a_run() && Run::check_vacant(&out).is_ok() {
-        report(Event::Note(format!(
-            "{} holds no run yet, so one is started",
-            out.display()
-        )));
-        return Ok(None);
-    }
-    Run::open(&out).map(Some)
-}
-
-fn fingerprint(dataset: &Dataset) -> u64 {
-    let hash = |so_far, text: &String| Key::new(so_far, text).bits(0);
-    dataset
-        .train
-        .iter()
-        .flat_map(|example| [&example.id, &example.caption])
-        .fold(0, hash)
-}
-
-/// Clips may move, and a data set may grow or shrink, but another data set needs another run.
-fn check_resumable(
-    run: &Run,
-    checkpoint: &Checkpoint,
-    config: &Config,
-    dataset: &Dataset,
-    report: &mut Report,
-) -> Result<(), Error> {
-    let (done, steps) = (checkpoint.progress.step, config.train.steps);
-    if done > steps {
-        return Err(Error::Config(format!(
-            "the run is at step {done}, and --steps {steps} is its total; raise it"
-        )));
-    }
-    if checkpoint.progress.clips == fingerprint(dataset) {
-        return Ok(());
-    }
-    let place = |path: Option<PathBuf>| path.and_then(|path| path.canonicalize().ok());
-    for (key, path) in [
-        ("data.path", &config.data.path),
-        ("data.videos", &config.data.videos),
-    ] {
-        if place(run.settings()?.get(key)?) != place(path.clone()) {
-            return Err(Error::Config(format!(
-                "{key} holds other clips than the run was made with; start a new run"
-            )));
-        }
-    }
-    report(Event::Note(
-        "the clips have changed since the checkpoint, and with them their order".into(),
-    ));
-    Ok(())
 }

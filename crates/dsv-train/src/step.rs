@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use burn::tensor::Tensor;
-use dsv_dit::Dit;
+use dsv_dit::{Dit, flow_loss};
 use dsv_kernels::layers::squared_norm;
 
 use crate::backward::{Pass, Sums};
@@ -13,6 +13,7 @@ use crate::device::read;
 use crate::loader::Loader;
 use crate::network::Network;
 use crate::optimizer::{AdamW, Update};
+use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
@@ -29,6 +30,7 @@ pub(crate) struct Measured {
     /// The ids of this replica's clips.
     pub clips: Vec<String>,
     started: Instant,
+    watch: Stopwatch,
     loss: f32,
     norm: f32,
     gradients: Vec<Tensor<1>>,
@@ -42,23 +44,43 @@ impl Learner {
             network.config.train.accumulate,
             network.config.parallel.replicas,
         );
-        let (mut sums, mut clips) = (Sums::default(), Vec::new());
-        for _ in 0..batches / replicas {
+        let watch = Stopwatch::start(self.progress.step + 1, &network.device, ranks);
+        let (mut sums, mut clips, mut compared) = (Sums::default(), Vec::new(), Vec::new());
+        for index in 0..batches / replicas {
             let mut batch = loader.next()?;
             clips.append(&mut batch.clips);
-            let order = &network.encoders.orders[&batch.size];
+            let (size, count) = (batch.size, network.config.train.batch);
+            let order = &network.encoders.orders[&size];
             network.attention.set_positions(order.positions());
-            let view = network.view(&network.attention, batch.size, network.config.train.batch)?;
-            Pass {
+            let view = network.view(&network.attention, size, count)?;
+            let (batch, share) = (batch.upload(network, &view), view.share / batches as f32);
+            watch.lap(|parts| &mut parts.data);
+            let observed = view.watched(|block, [q, k, _]: [&_; 3]| {
+                watch.lap(|parts| &mut parts.forward);
+                view.observe(block, [q, k])?;
+                watch.lap(|parts| &mut parts.predictor);
+                Ok(())
+            });
+            let loss = Pass {
                 model: &network.model,
                 holding: &network.holding,
-                share: view.share / batches as f32,
+                share,
                 rope: &view.rope,
-                attention: &view.watched(|block, q: &_, k: &_| view.observe(block, q, k)),
+                attention: &observed,
                 again: &view,
                 kept_blocks: self.kept_blocks,
+                turn: &|| watch.lap(|parts| &mut parts.forward),
             }
-            .run(&batch.upload(network, &view), &mut sums)?;
+            .run(&batch, &mut sums)?;
+            watch.lap(|parts| &mut parts.backward);
+            if index == 0 && network.attention.comparison_due() {
+                let predicted = watch.guarding(ranks, || {
+                    let dense = network.attention.dense();
+                    let view = network.view(&dense, size, count)?;
+                    Ok::<_, Error>(view.velocity(&network.model, batch.inputs(), |_, _| Ok(()))?)
+                })?;
+                compared = vec![loss, flow_loss(predicted, batch.velocity) * share];
+            }
         }
         // Shards were summed over the ranks as they came, and each rank has a part of their norm.
         let sharded = network.holding.sharers().is_some();
@@ -71,10 +93,14 @@ impl Learner {
             true => ranks.sum(vec![loss, norm])?,
             false => [ranks.sum(vec![loss])?, vec![norm]].concat(),
         };
-        let values = read(Tensor::cat(totals, 0))?;
+        let values = read(Tensor::cat([totals, compared].concat(), 0))?;
+        if let [_, _, sparse, dense] = values[..] {
+            network.attention.compare(sparse, dense);
+        }
         Ok(Measured {
             clips,
             started,
+            watch,
             loss: values[0],
             norm: values[1].sqrt(),
             gradients,
@@ -82,7 +108,7 @@ impl Learner {
     }
 
     /// Updates the model and the attention, unless the loss or a gradient is not finite.
-    pub fn apply(mut self, measured: Measured) -> Result<(Self, Metrics), Error> {
+    pub fn apply(mut self, measured: Measured, ranks: &Ranks) -> Result<(Self, Metrics), Error> {
         let (progress, config) = (&mut self.progress, &self.network.config.train);
         progress.step += 1;
         let rate = schedule::learning_rate(config, progress.step);
@@ -91,8 +117,7 @@ impl Learner {
         if skipped {
             progress.skipped += 1;
             progress.skipped_in_a_row += 1;
-            // A snapshot leaves out what the step has observed.
-            attention.restore(attention.snapshot())?;
+            attention.discard_step();
         } else {
             progress.skipped_in_a_row = 0;
             let update = Update {
@@ -103,10 +128,13 @@ impl Learner {
             };
             self.network.model = self.optimizer.step(self.network.model, update, config);
         }
+        let watch = measured.watch;
+        watch.lap(|parts| &mut parts.optimizer);
         let ended = match &self.network.context {
             Some(context) => context.end_step(attention)?,
             None => attention.end_step()?,
         };
+        watch.lap(|parts| &mut parts.predictor);
         let metrics = Metrics {
             step: progress.step,
             stage: ended.stage.number(),
@@ -122,6 +150,9 @@ impl Learner {
             recall: ended.recall,
             skill: ended.skill,
             held_out_loss: None,
+            guard: ended.comparison,
+            parts: watch.parts(),
+            bytes: watch.bytes(ranks)?,
         };
         Ok((self, metrics))
     }
@@ -131,14 +162,6 @@ impl Learner {
         match self.network.config.weights {
             Weights::Ema => self.optimizer.averaged(&self.network.model),
             Weights::Raw => self.network.model.clone(),
-        }
-    }
-
-    /// Keeps only what sampling needs.
-    pub fn into_network(self) -> Network {
-        Network {
-            model: self.shown_model(),
-            ..self.network
         }
     }
 }

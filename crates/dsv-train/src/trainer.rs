@@ -9,7 +9,7 @@ use dsv_comm::Context;
 use dsv_data::Dataset;
 
 use crate::loader::Loader;
-use crate::metrics::MetricsLog;
+use crate::record::{Gallery, Records};
 use crate::run::Run;
 use crate::step::Learner;
 use crate::{Error, Event, Metrics, Ranks, Report, checkpoint, eval};
@@ -17,8 +17,8 @@ use crate::{Error, Event, Metrics, Ranks, Report, checkpoint, eval};
 /// Skipped steps in a row that stop a run.
 const MAX_SKIPS: u64 = 5;
 
-/// Trains to the last step, or until `stop` is set. The step that it returns at is saved. Also
-/// returns whether it was stopped.
+/// Trains to the last step, or until `stop` is set. Returns the step that it ended at, which is
+/// saved, and whether it was stopped.
 pub(crate) fn train(
     mut learner: Learner,
     run: &Run,
@@ -26,17 +26,18 @@ pub(crate) fn train(
     ranks: &Ranks,
     stop: &AtomicBool,
     report: &mut Report,
-) -> Result<(Learner, bool), Error> {
+) -> Result<(u64, bool), Error> {
     let (config, done) = (learner.network.config.clone(), learner.progress.step);
     let (plan, encoders) = (&config.train, Arc::clone(&learner.network.encoders));
     let mut keeper = Keeper {
-        log: ranks
+        records: ranks
             .leads()
-            .then(|| MetricsLog::open(run.metrics_path(), done))
+            .then(|| Records::open(run, done, &config, &learner.network.attention))
             .transpose()?,
         run,
         saved: done,
     };
+    let gallery = Gallery::new(run, dataset, ranks);
     let mut awaits_calibration = is_timed(&config.attention)
         && (done == 0 || learner.network.attention.stage() == Stage::Dense);
     // A failure on one rank ends the others at once, so only a rank alone can still save then.
@@ -60,27 +61,24 @@ pub(crate) fn train(
             };
             let clips = std::mem::take(&mut measured.clips);
             let mut metrics;
-            (learner, metrics) = learner.apply(measured)?;
-            if metrics.skipped {
-                report(Event::Note(format!(
-                    "step {step} is skipped ({} so far): its loss or gradient is not finite on {}",
-                    metrics.skipped_steps,
-                    clips.join(", ")
-                )));
+            (learner, metrics) = learner.apply(measured, ranks)?;
+            if let Some(note) = trouble(&metrics, &clips) {
+                report(Event::Note(note));
             }
 
             let due = |every: u64| step == plan.steps || step.is_multiple_of(every);
             let mut evaluated = Ok(());
             if (step == 1 || due(plan.eval_every)) && !dataset.held_out.is_empty() {
                 let (network, model) = (&learner.network, learner.shown_model());
+                let (attention, clips) = (&network.attention, &dataset.held_out);
                 evaluated =
-                    eval::held_out_loss(network, &model, &dataset.held_out, |_, _, _, _| Ok(()))
+                    eval::held_out_loss((network, &model), attention, clips, |_, _, _| Ok(()))
                         .map(|loss| metrics.held_out_loss = Some(loss));
             }
             if !alone {
                 std::mem::replace(&mut evaluated, Ok(()))?;
             }
-            keeper.append(&metrics)?;
+            keeper.append(&metrics, &learner)?;
 
             // A timing cannot be made again, so it is saved before any step rests on it.
             let calibrated = awaits_calibration
@@ -90,7 +88,10 @@ pub(crate) fn train(
             let diverged =
                 metrics.skipped && learner.progress.skipped_in_a_row.is_multiple_of(MAX_SKIPS);
             let stopped = ranks.gather(stop.load(Ordering::Relaxed))?.contains(&true);
-            if due(plan.save_every) || calibrated || diverged || stopped || evaluated.is_err() {
+            // A sampler that fails, for lack of memory perhaps, must not cost any steps.
+            let sampled = due(config.sample.every) && step < plan.steps;
+            let must = calibrated || diverged || stopped || sampled || evaluated.is_err();
+            if due(plan.save_every) || must {
                 keeper.save(&learner)?;
             }
             report(Event::Step {
@@ -103,11 +104,36 @@ pub(crate) fn train(
                 return Err(Error::Diverged { step, count });
             }
             if stopped {
-                return Ok((learner, true));
+                return Ok((step, true));
+            }
+            if sampled {
+                let shown = (&learner.network, &learner.shown_model());
+                gallery.add(step, shown, keeper.records.as_mut(), report)?;
             }
         }
-        Ok((learner, false))
+        let shown = (&learner.network, &learner.shown_model());
+        gallery.add(plan.steps, shown, keeper.records.as_mut(), report)?;
+        Ok((plan.steps, false))
     })
+}
+
+/// What the user should be told about a step on these `clips`.
+fn trouble(metrics: &Metrics, clips: &[String]) -> Option<String> {
+    let step = metrics.step;
+    if metrics.skipped {
+        return Some(format!(
+            "step {step} is skipped ({} so far): its loss or gradient is not finite on {}",
+            metrics.skipped_steps,
+            clips.join(", ")
+        ));
+    }
+    let guard = metrics.guard.filter(|it| it.smoothed_gap > it.tolerance)?;
+    Some(format!(
+        "step {step}: the sparse loss is {:.1}% above the dense one, so the guard sets the density \
+         to {:.2} times that asked for",
+        100.0 * guard.smoothed_gap,
+        guard.boost
+    ))
 }
 
 /// Whether the dispatcher will time the device, rather than follow a setting.
@@ -115,18 +141,19 @@ fn is_timed(config: &AttentionConfig) -> bool {
     config.mode == Mode::Dsv && config.density.is_none() && config.sparse_below.is_none()
 }
 
-/// Writes the metrics and the checkpoints, and knows what a failure leaves.
+/// Writes the records and the checkpoints, and knows what a failure leaves.
 struct Keeper<'a> {
     run: &'a Run,
-    /// Only rank 0 has one.
-    log: Option<MetricsLog>,
+    /// Only rank 0 has them.
+    records: Option<Records>,
     /// The step of the newest checkpoint.
     saved: u64,
 }
 
 impl Keeper<'_> {
-    fn append(&mut self, metrics: &Metrics) -> Result<(), Error> {
-        let written = self.log.as_mut().map_or(Ok(()), |log| log.append(metrics));
+    fn append(&mut self, metrics: &Metrics, learner: &Learner) -> Result<(), Error> {
+        let (records, attention) = (self.records.as_mut(), &learner.network.attention);
+        let written = records.map_or(Ok(()), |records| records.append(metrics, attention));
         written.map_err(|error| self.unsaved(error))
     }
 
@@ -135,12 +162,12 @@ impl Keeper<'_> {
         if progress.step == self.saved {
             return Ok(());
         }
-        let Some(log) = &self.log else {
+        let Some(records) = &self.records else {
             self.saved = progress.step;
             return checkpoint::assist(network, &learner.optimizer);
         };
         let path = self.run.checkpoint_path(progress.step);
-        log.sync()
+        records.sync()
             .and_then(|()| checkpoint::save(&path, progress, network, &learner.optimizer))
             .map_err(|error| self.unsaved(error))?;
         self.saved = progress.step;

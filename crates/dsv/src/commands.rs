@@ -5,17 +5,18 @@ use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use dsv_train::{Checks, Evaluation, Event, Ranks, Settings};
-use serde_json::json;
+use clap::CommandFactory;
+use dsv_train::{Checks, Event, Ranks, Settings, Takes};
 
-use crate::args::{Command, set};
+use crate::args::{Cli, Command, Sampling, set};
+use crate::check::check;
 use crate::console::Console;
 use crate::signals::Signals;
 
 pub fn run(command: Command) -> Result<ExitCode> {
     let count = match &command {
         Command::Train { ranks, .. } => Some(ranks.count),
-        Command::Sample { trained, .. } | Command::Eval { trained, .. } => {
+        Command::Sample(Sampling { trained, .. }) | Command::Eval { trained, .. } => {
             Some(trained.ranks.count)
         }
         _ => None,
@@ -32,8 +33,11 @@ pub fn run(command: Command) -> Result<ExitCode> {
     };
     match command {
         Command::Train {
-            training, resume, ..
-        } => return train(&training.settings()?, resume, ranks, report),
+            training, resume, prompt, ..
+        } => {
+            let settings = training.with_prompts("sample.prompts", prompt)?;
+            return train(&settings, resume, ranks, report);
+        }
         Command::Check {
             path,
             clips,
@@ -41,12 +45,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
             json,
         } => check(&clips.settings(&path, &overrides)?, json, report)?,
         Command::Prepare { training, prompt } => {
-            let mut settings = training.settings()?;
-            set(
-                &mut settings,
-                "data.prompts",
-                &Some(prompt).filter(|all| !all.is_empty()),
-            )?;
+            let settings = training.with_prompts("data.prompts", prompt)?;
             let dataset = dsv_train::prepare(&settings, report)?;
             let (train, held_out) = (dataset.train.len(), dataset.held_out.len());
             writeln!(
@@ -54,32 +53,33 @@ pub fn run(command: Command) -> Result<ExitCode> {
                 "cached {train} clips to train on and {held_out} held out"
             )?;
         }
-        Command::Sample {
-            trained,
-            prompt,
-            out,
-            aspect,
-            seed,
-            steps,
-            guidance,
-        } => {
-            let mut settings = trained.settings()?;
-            set(&mut settings, "sample.aspect", &aspect)?;
-            set(&mut settings, "sample.seed", &seed)?;
-            set(&mut settings, "sample.steps", &steps)?;
-            set(&mut settings, "sample.guidance", &guidance)?;
-            dsv_train::sample(&trained.run, &prompt, &out, &settings, ranks, report)?;
-            print(ranks, out.display())?;
+        Command::Config { training } => {
+            let text = dsv_train::effective_config(&training.settings()?, report)?;
+            print(ranks, text.trim_end())?;
         }
-        Command::Eval { trained, json } => {
-            let evaluation =
-                dsv_train::evaluate(&trained.run, &trained.settings()?, ranks, report)?;
+        Command::Sample(sampling) => sample(&sampling, ranks, report)?,
+        Command::Eval { trained, samples, json } => {
+            let mut settings = trained.settings()?;
+            set(&mut settings, "eval.samples", &samples)?;
+            let evaluation = dsv_train::evaluate(&trained.run, &settings, ranks, report)?;
             let text = if json {
                 serde_json::to_string(&evaluation)?
             } else {
-                table(&evaluation)
+                crate::evaluation::text(&evaluation)
             };
             print(ranks, text)?;
+        }
+        Command::Report { runs, out } => {
+            for warning in dsv_report::write_page(&runs, &out)? {
+                report(Event::Note(warning));
+            }
+            print(ranks, out.display())?;
+        }
+        Command::Completions { shell } => {
+            // Written to memory first, since the generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "dsv", &mut script);
+            stdout().write_all(&script)?;
         }
         Command::Plan { planning, json } => {
             let (sizes, profile) = (
@@ -125,6 +125,19 @@ fn print(ranks: &Ranks, result: impl Display) -> Result<()> {
     Ok(())
 }
 
+fn sample(sampling: &Sampling, ranks: &Ranks, report: &mut dsv_train::Report) -> Result<()> {
+    let (run, out, settings) = (&sampling.trained.run, &sampling.out, sampling.settings()?);
+    if let Some(prompts) = &sampling.prompts {
+        let mut takes = Takes::default();
+        (takes.count, takes.gif) = (sampling.takes.unwrap_or(1), sampling.gif);
+        dsv_train::sample_prompts(run, prompts, out, takes, &settings, ranks, report)?;
+    } else {
+        let prompt = sampling.prompt.as_deref().unwrap_or_default();
+        dsv_train::sample(run, prompt, out, &settings, ranks, report)?;
+    }
+    print(ranks, out.display())
+}
+
 fn train(
     settings: &Settings,
     resume: bool,
@@ -146,71 +159,4 @@ fn train(
     }
     print(ranks, run)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn table(evaluation: &Evaluation) -> String {
-    let Evaluation {
-        step,
-        held_out_loss,
-        recall,
-        density,
-        blocks,
-        ..
-    } = evaluation;
-    let mut text =
-        format!("step {step}: held-out loss {held_out_loss:.4}\nblock  recall  density\n");
-    for (index, block) in blocks.iter().enumerate() {
-        text += &format!("{index:5}  {:6.3}  {:7.3}\n", block.recall, block.density);
-    }
-    text + &format!(" mean  {recall:6.3}  {density:7.3}")
-}
-
-/// Lists what was skipped even when nothing is left, which is when the reasons matter most.
-fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Result<()> {
-    let mut out = std::io::BufWriter::new(stdout());
-    let (mut skipped, mut written) = (0_u64, Ok(()));
-    // Skips are written as they come: a partial copy of WebVid has millions.
-    let found = dsv_train::check(settings, &mut |event| {
-        let Event::Data(dsv_data::Event::Skipped { id, reason }) = &event else {
-            return report(event);
-        };
-        if json {
-            let lead = if skipped == 0 { "{\"skipped\":[" } else { "," };
-            written = write!(
-                out,
-                "{lead}{}",
-                json!({"id": id, "reason": reason.to_string()})
-            );
-        } else if !matches!(reason, dsv_data::ClipError::NoFile(_)) {
-            written = writeln!(out, "skip {id}: {reason}");
-        }
-        skipped += 1;
-    });
-    written?;
-    let clips = found.as_deref().unwrap_or_default();
-    if found.is_err() && skipped == 0 {
-        return Ok(found.map(drop)?);
-    }
-    if json {
-        let path =
-            |clip: &dsv_data::Clip| clip.path().map(|path| path.to_string_lossy().into_owned());
-        let clips = clips
-            .iter()
-            .map(|(clip, size)| {
-                json!({"id": clip.id, "caption": clip.caption, "path": path(clip), "size": size})
-            });
-        let lead = if skipped == 0 { "{\"skipped\":[" } else { "" };
-        writeln!(
-            out,
-            "{lead}],\"clips\":{}}}",
-            serde_json::Value::from_iter(clips)
-        )?;
-    } else {
-        for (clip, _) in clips {
-            writeln!(out, "use  {}: {:?}", clip.id, clip.caption)?;
-        }
-        writeln!(out, "{} clips usable, {skipped} skipped", clips.len())?;
-    }
-    out.flush()?;
-    Ok(found.map(drop)?)
 }

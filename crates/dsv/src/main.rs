@@ -1,8 +1,10 @@
 //! The `dsv` command. Results go to standard output, and progress to standard error.
 
 mod args;
+mod check;
 mod commands;
 mod console;
+mod evaluation;
 mod ranks;
 mod signals;
 

@@ -66,6 +66,7 @@ impl Cache {
             caption: clip.caption,
             size,
             entry,
+            origin: clip.origin,
         };
         Ok(entries.into_iter().map(example).collect())
     }

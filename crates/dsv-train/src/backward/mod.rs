@@ -100,10 +100,13 @@ pub(crate) struct Pass<'a> {
     /// The last so many blocks keep their graph, which is gone before most gradients exist. The
     /// others keep only their input.
     pub kept_blocks: usize,
+    /// Called between the two directions.
+    pub turn: &'a dyn Fn(),
 }
 
 impl Pass<'_> {
-    pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<(), Error> {
+    /// Returns what the batch adds to the loss.
+    pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<Tensor<1>, Error> {
         let layers = self.model.blocks().len();
         let block = |index: usize| {
             self.holding
@@ -142,20 +145,17 @@ impl Pass<'_> {
         }
 
         let mut totals = [None, None, None];
-        let mut upstream = {
+        let (loss, mut upstream) = {
             let (head, leaves) = (self.holding.whole(self.model, Dit::head).train(), leaves(x));
             let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
             let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
+            (self.turn)();
             let mut found = loss.backward();
-            sums.loss = sums
-                .loss
-                .take()
-                .into_iter()
-                .chain([loss.inner()])
-                .reduce(Tensor::add);
             sums.add(layers + 1, self.holding.keep(gradients(&head, &mut found))?);
-            leaves.pass_back(&mut found, &mut totals)
+            (loss.inner(), leaves.pass_back(&mut found, &mut totals))
         };
+        let earlier = sums.loss.take().into_iter();
+        sums.loss = earlier.chain([loss.clone()]).reduce(Tensor::add);
 
         for (index, kept) in kept.into_iter().enumerate().rev() {
             let Traced {
@@ -182,7 +182,7 @@ impl Pass<'_> {
                 .backward();
             sums.add(0, self.holding.keep(gradients(&embedding, &mut found))?);
         }
-        Ok(())
+        Ok(loss)
     }
 }
 

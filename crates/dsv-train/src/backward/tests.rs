@@ -71,6 +71,7 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
                 attention: &DenseAttention,
                 again: &DenseAttention,
                 kept_blocks,
+                turn: &|| {},
             };
             let mut sums = Sums::default();
             pass.run(&batch, &mut sums).unwrap();
@@ -125,6 +126,7 @@ fn a_recomputed_block_selects_from_the_same_bits() {
         attention: &first,
         again: &again,
         kept_blocks: 1,
+        turn: &|| {},
     };
     pass.run(&batch, &mut Sums::default()).unwrap();
 

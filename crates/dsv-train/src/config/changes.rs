@@ -6,12 +6,13 @@ use super::{Config, Settings};
 use crate::Error;
 
 /// What the weights, and the clips held out, depend on. Each precedes those it decides.
-const FIXED: [&str; 15] = [
+const FIXED: [&str; 16] = [
     "model.preset",
     "model",
     "lora.rank",
     "lora",
     "data.size",
+    "data.crop_from",
     "data.fps",
     "data.aspects",
     "data.held_out",

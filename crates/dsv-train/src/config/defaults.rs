@@ -6,7 +6,7 @@ use dsv_dit::{DitConfig, PATCH, Preset};
 use dsv_kernels::{Density, Unit};
 
 use super::{
-    Codec, Config, Data, Decay, Lora, Model, Sample, Settings, Text, Train, VERSION, Weights,
+    Codec, Config, Data, Decay, Eval, Lora, Model, Sample, Settings, Text, Train, VERSION, Weights,
 };
 use crate::Error;
 
@@ -65,8 +65,12 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             videos: None,
             cache: ".dsv-cache".into(),
             size,
+            crop_from: None,
             fps: 12,
-            aspects: Aspect::usual(size),
+            aspects: match given.value("data.crop_from") {
+                Some(_) => Vec::new(),
+                None => Aspect::usual(size),
+            },
             held_out: 0.1,
             max_bad: 0.9,
             timeout: 120,
@@ -117,11 +121,16 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             eval_samples: 8,
         },
         sample: Sample {
-            prompt: None,
+            prompts: Vec::new(),
+            every: if tiny { 250 } else { 1000 },
             aspect: None,
             seed: 0,
             steps: 20,
             guidance: if tiny { 1.5 } else { 3.0 },
+        },
+        eval: Eval {
+            samples: 0,
+            features: "facebook/dinov2-small".into(),
         },
         attention: if tiny {
             tiny_attention()

@@ -2,6 +2,7 @@
 
 mod changes;
 mod defaults;
+mod limits;
 mod lora;
 mod mistakes;
 mod parallel;
@@ -14,14 +15,12 @@ use std::time::Duration;
 use dsv_attention::AttentionConfig;
 use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
 use dsv_dit::{DitConfig, PATCH, Preset};
-use dsv_encoders::DctCodec;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use lora::{Lora, Target};
 use parallel::Parallel;
 pub use settings::Settings;
 
-use crate::encoders::orders;
 use crate::{DeviceChoice, Error};
 
 /// The version of the config format.
@@ -47,6 +46,7 @@ pub(crate) struct Config {
     pub lora: Lora,
     pub train: Train,
     pub sample: Sample,
+    pub eval: Eval,
     pub attention: AttentionConfig,
 }
 
@@ -65,6 +65,7 @@ pub(crate) struct Data {
     pub videos: Option<PathBuf>,
     pub cache: PathBuf,
     pub size: Size,
+    pub crop_from: Option<Size>,
     pub fps: u32,
     pub aspects: Vec<Aspect>,
     pub held_out: f32,
@@ -145,11 +146,19 @@ pub(crate) enum Decay {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Sample {
-    pub prompt: Option<String>,
+    pub prompts: Vec<String>,
+    pub every: u64,
     pub aspect: Option<Aspect>,
     pub seed: u64,
     pub steps: usize,
     pub guidance: f32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Eval {
+    pub samples: usize,
+    pub features: PathBuf,
 }
 
 impl Config {
@@ -169,82 +178,21 @@ impl Config {
         dit
     }
 
+    /// Brings clips to the sizes that are cached.
     pub fn decoder(&self) -> Result<Decoder, Error> {
+        self.decoder_for(self.data.crop_from.unwrap_or(self.data.size))
+    }
+
+    /// Knows the sizes that the model sees.
+    pub fn buckets(&self) -> Result<Decoder, Error> {
+        self.decoder_for(self.data.size)
+    }
+
+    fn decoder_for(&self, size: Size) -> Result<Decoder, Error> {
         let data = &self.data;
-        Ok(Decoder::new(Format::new(data.size, data.fps)?)
+        Ok(Decoder::new(Format::new(size, data.fps)?)
             .with_timeout(Duration::from_secs(data.timeout.into()))
             .with_aspects(&data.aspects, self.codec.factor * PATCH)?)
-    }
-
-    fn validate(&self) -> Result<(), Error> {
-        let Self {
-            data,
-            text,
-            train,
-            sample,
-            ..
-        } = self;
-        for (key, value, least, most) in [
-            ("data.held_out", data.held_out, 0.0, 0.5),
-            ("data.max_bad", data.max_bad, 0.0, 1.0),
-            ("data.timeout", data.timeout as f32, 1.0, 86_400.0),
-            ("text.tokens", text.tokens as f32, 1.0, 4096.0),
-            ("train.steps", train.steps as f32, 1.0, 1e9),
-            ("train.batch", train.batch as f32, 1.0, 1024.0),
-            ("train.accumulate", train.accumulate as f32, 1.0, 4096.0),
-            ("train.ema", train.ema, 0.0, 0.99999),
-            (
-                "train.memory_gib",
-                train.memory_gib.unwrap_or(1.0) as f32,
-                0.001,
-                1e6,
-            ),
-            ("lora.rank", self.lora.rank as f32, 0.0, 1024.0),
-            ("train.learning_rate", train.learning_rate, 0.0, 1.0),
-            ("train.weight_decay", train.weight_decay, 0.0, 1.0),
-            ("train.clip_norm", train.clip_norm, 0.001, f32::INFINITY),
-            ("train.caption_dropout", train.caption_dropout, 0.0, 1.0),
-            ("train.shift", train.shift, 0.1, 100.0),
-            ("train.eval_samples", train.eval_samples as f32, 1.0, 1e5),
-            ("sample.steps", sample.steps as f32, 1.0, 1000.0),
-            ("sample.guidance", sample.guidance, 0.0, 100.0),
-        ] {
-            if !(least..=most).contains(&value) {
-                return Err(Error::Config(format!(
-                    "{key} is {value}; use {least} to {most}"
-                )));
-            }
-        }
-        if data.videos.is_some() && data.path.is_none() {
-            return Err(Error::Config(
-                "--videos (data.videos) needs a manifest; add --data".into(),
-            ));
-        }
-        data.subset.validate()?;
-        self.lora.validate(self.model.base.is_some())?;
-        self.dit().validate()?;
-        self.attention.validate()?;
-        if self.codec.model.is_none() {
-            orders(
-                self,
-                &DctCodec::new(self.codec.factor, self.codec.channels)?,
-            )?;
-        }
-        Ok(())
-    }
-
-    /// Refuses a size that tokens do not tile, and offers the nearest that they do.
-    pub fn check_size(&self) -> Result<(), Error> {
-        let (size, unit) = (self.data.size, self.codec.factor * PATCH);
-        let [frames, height, width] = size.dims();
-        if height % unit == 0 && width % unit == 0 {
-            return Ok(());
-        }
-        let [height, width] = [height, width].map(|side| ((side + unit / 2) / unit).max(1) * unit);
-        Err(Error::Config(format!(
-            "size {size} is impossible: height and width must be multiples of {unit}; \
-             try {frames}x{height}x{width}"
-        )))
     }
 
     /// A model's name that is no folder here is a hub id, and stays as it is.

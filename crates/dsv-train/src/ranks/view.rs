@@ -1,7 +1,7 @@
 //! The tokens of a sequence that this rank computes, and their attention to all the others.
 
 use burn::tensor::{Int, Tensor, TensorData};
-use dsv_attention::{Error as AttentionError, Measurement, SparseAttention};
+use dsv_attention::{AttendedKeys, Error as AttentionError, HeadMeasurement, SparseAttention};
 use dsv_comm::Split;
 use dsv_data::Size;
 use dsv_dit::{Dit, Rope, SelfAttention};
@@ -36,7 +36,8 @@ impl Network {
         let split = split.transpose()?.map(|split| (split.tokens(), split));
         let own = split.as_ref().map(|(tokens, _)| tokens);
         let mut ropes = self.ropes.borrow_mut();
-        let rope = ropes.entry(size).or_insert_with(|| {
+        // The group size decides which tokens a rank owns.
+        let rope = ropes.entry((size, attention.pattern().group())).or_insert_with(|| {
             let own = own.map(|own| Vec::from_iter(own.iter().map(|&at| all[at])));
             Rope::new(
                 own.as_deref().unwrap_or(all),
@@ -76,12 +77,12 @@ impl View<'_> {
         }
     }
 
-    /// The velocity of this rank's tokens. `watch` is shown each block's queries and keys.
+    /// The velocity of this rank's tokens. `watch` is shown each block's queries, keys and values.
     pub fn velocity(
         &self,
         model: &Dit,
         (tokens, times, text): (Tensor<3>, &[f32], Tensor<3>),
-        watch: impl Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+        watch: impl Fn(usize, [&Tensor<4>; 3]) -> Result<(), AttentionError>,
     ) -> Result<Tensor<3>, dsv_dit::Error> {
         let inputs = (tokens.cast(self.network.dtype), times, text);
         self.network
@@ -89,35 +90,41 @@ impl View<'_> {
             .forward(model, inputs, &self.rope, &self.watched(watch))
     }
 
-    /// This attention, showing each block's queries and keys to `watch` first.
+    /// This attention, showing each block's queries, keys and values to `watch` first.
     pub fn watched<F>(&self, watch: F) -> impl SelfAttention
     where
-        F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+        F: Fn(usize, [&Tensor<4>; 3]) -> Result<(), AttentionError>,
     {
         Watched(self, watch)
     }
 
-    pub fn observe(
-        &self,
-        block: usize,
-        q: &Tensor<4>,
-        k: &Tensor<4>,
-    ) -> Result<(), AttentionError> {
+    pub fn observe(&self, block: usize, [q, k]: [&Tensor<4>; 2]) -> Result<(), AttentionError> {
         match &self.split {
             Some((split, _)) => Ok(split.observe(block, q, k)?),
             None => self.attention.observe(block, q, k),
         }
     }
 
-    pub fn measure(
+    pub fn measure_heads(
         &self,
         block: usize,
-        q: &Tensor<4>,
-        k: &Tensor<4>,
-    ) -> Result<Measurement, AttentionError> {
+        [q, k, v]: [&Tensor<4>; 3],
+    ) -> Result<Vec<HeadMeasurement>, AttentionError> {
         match &self.split {
-            Some((split, _)) => Ok(split.measure(block, q, k)?),
-            None => self.attention.measure(block, q, k),
+            Some((split, _)) => Ok(split.measure_heads(block, q, k, v)?),
+            None => self.attention.measure_heads(block, q, k, v),
+        }
+    }
+
+    pub fn attended_keys(
+        &self,
+        block: usize,
+        token: usize,
+        [q, k]: [&Tensor<4>; 2],
+    ) -> Result<AttendedKeys, AttentionError> {
+        match &self.split {
+            Some((split, _)) => Ok(split.attended_keys(block, token, q, k)?),
+            None => self.attention.attended_keys(block, token, q, k),
         }
     }
 }
@@ -141,7 +148,7 @@ struct Watched<'a, F>(&'a View<'a>, F);
 
 impl<F> SelfAttention for Watched<'_, F>
 where
-    F: Fn(usize, &Tensor<4>, &Tensor<4>) -> Result<(), AttentionError>,
+    F: Fn(usize, [&Tensor<4>; 3]) -> Result<(), AttentionError>,
 {
     fn attend(
         &self,
@@ -151,7 +158,7 @@ where
         v: Tensor<4>,
     ) -> Result<Tensor<4>, dsv_dit::Error> {
         let Self(view, watch) = self;
-        watch(block, &q, &k)?;
+        watch(block, [&q, &k, &v])?;
         view.attend(block, q, k, v)
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use dsv_train::Settings;
 
-use super::{Clips, Compute, Overrides, Planning, Trained, Training};
+use super::groups::{Clips, Compute, Overrides, Planning, Sampling, Trained, Training};
 
 /// Sets `key` if its flag was given.
 pub fn set(settings: &mut Settings, key: &str, flag: &Option<impl serde::Serialize>) -> Result<()> {
@@ -35,6 +35,7 @@ impl Clips {
         }
         set(settings, "codec.model", &self.autoencoder)?;
         set(settings, "text.model", &self.text_encoder)?;
+        set(settings, "data.crop_from", &self.crop_from)?;
         set(settings, "data.size", &self.size)
     }
 
@@ -55,6 +56,13 @@ impl Compute {
 }
 
 impl Training {
+    /// With the `prompts` under `key`, if there are any.
+    pub fn with_prompts(&self, key: &str, prompts: Vec<String>) -> Result<Settings> {
+        let mut settings = self.settings()?;
+        set(&mut settings, key, &Some(prompts).filter(|all| !all.is_empty()))?;
+        Ok(settings)
+    }
+
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = self
             .config
@@ -84,6 +92,17 @@ impl Trained {
         let mut settings = Settings::default();
         set(&mut settings, "weights", &self.weights)?;
         self.compute.apply(settings)
+    }
+}
+
+impl Sampling {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self.trained.settings()?;
+        set(&mut settings, "sample.aspect", &self.aspect)?;
+        set(&mut settings, "sample.seed", &self.seed)?;
+        set(&mut settings, "sample.steps", &self.steps)?;
+        set(&mut settings, "sample.guidance", &self.guidance)?;
+        Ok(settings)
     }
 }
 

@@ -52,6 +52,7 @@ impl Folder {
         let parse = |line| {
             let mut value: Value = serde_json::from_str(line).unwrap();
             value["seconds"].take();
+            value["parts"].take();
             value
         };
         text.lines().map(parse).collect()
@@ -75,7 +76,9 @@ impl Folder {
         for name in ["progress", "attention"] {
             assert_eq!(field(&ours, name), field(&theirs, name));
         }
-        let [a, b] = [a, b].map(|run| fs::read(self.path(run).join("sample.gif")).unwrap());
-        assert!(a == b);
+        for name in ["sample.gif", "keys.json"] {
+            let [a, b] = [a, b].map(|run| fs::read(self.path(run).join(name)).ok());
+            assert!(a == b && (a.is_some() || name == "keys.json"), "{name}");
+        }
     }
 }

@@ -1,0 +1,109 @@
+//! What a run writes about itself, for `dsv report` and TensorBoard. Only rank 0 writes.
+
+mod gallery;
+mod keys;
+mod lines;
+
+use dsv_attention::{BlockStatus, Mode, SparseAttention};
+use dsv_report::Board;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::config::Config;
+use crate::run::{ATTENTION, BOARD, METRICS, Run};
+use crate::{Error, Metrics};
+pub(crate) use gallery::Gallery;
+use lines::Lines;
+
+/// The version of `attention.jsonl`, `keys.json` and each `index.json`.
+const VERSION: u32 = 1;
+
+/// Steps between two lines of `attention.jsonl`, or more if that keeps the run to `MOST_LINES`.
+const LEAST_PERIOD: u64 = 10;
+const MOST_LINES: u64 = 500;
+
+#[derive(Serialize)]
+struct AttentionLine {
+    version: u32,
+    step: u64,
+    sparse_below: Option<f32>,
+    blocks: Vec<BlockStatus>,
+}
+
+pub(crate) struct Records {
+    metrics: Lines,
+    /// A dense run has nothing to say there.
+    attention: Option<Lines>,
+    board: Board,
+    period: u64,
+    last_step: u64,
+    /// Whether each block is sparse, as last written.
+    decisions: Vec<bool>,
+}
+
+fn decisions(blocks: &[BlockStatus]) -> Vec<bool> {
+    blocks.iter().map(|block| block.sparse).collect()
+}
+
+impl Records {
+    /// Forgets all that was written after step `done`.
+    pub fn open(
+        run: &Run,
+        done: u64,
+        config: &Config,
+        attention: &SparseAttention,
+    ) -> Result<Self, Error> {
+        let (lines, path) = (|path| Lines::open(path, done), run.file(ATTENTION));
+        let selects = config.attention.mode != Mode::Dense || path.exists();
+        gallery::forget_after(run, done)?;
+        Ok(Self {
+            metrics: lines(run.file(METRICS))?,
+            attention: selects.then(|| lines(path)).transpose()?,
+            board: Board::open(&run.file(BOARD), done + 1)?,
+            period: LEAST_PERIOD.max(config.train.steps / MOST_LINES),
+            last_step: config.train.steps,
+            decisions: decisions(&attention.status()),
+        })
+    }
+
+    pub fn append(&mut self, metrics: &Metrics, attention: &SparseAttention) -> Result<(), Error> {
+        let (step, blocks) = (metrics.step, attention.status());
+        self.metrics.append(metrics)?;
+        let before = std::mem::replace(&mut self.decisions, decisions(&blocks));
+        let due = step == 1 || step == self.last_step || step.is_multiple_of(self.period);
+        if let Some(lines) = &mut self.attention
+            && (due || before != self.decisions)
+        {
+            lines.append(&AttentionLine {
+                version: VERSION,
+                step,
+                sparse_below: attention.sparse_below().map(|limit| limit.get()),
+                blocks,
+            })?;
+        }
+        let scalars = scalars("", &serde_json::json!(metrics));
+        let scalars = scalars.iter().filter(|(tag, _)| tag != "step");
+        let scalars = Vec::from_iter(scalars.map(|(tag, value)| (tag.as_str(), *value)));
+        Ok(self.board.scalars(step, &scalars)?)
+    }
+
+    /// Call before a checkpoint, so that the disk never holds weights without their lines.
+    pub fn sync(&self) -> Result<(), Error> {
+        self.metrics.sync()?;
+        self.attention.iter().try_for_each(Lines::sync)
+    }
+}
+
+/// Every number in `value`, under a tag such as `guard/gap`.
+fn scalars(tag: &str, value: &Value) -> Vec<(String, f32)> {
+    let Value::Object(fields) = value else {
+        return Vec::from_iter(value.as_f64().map(|number| (tag.to_owned(), number as f32)));
+    };
+    let within = |(name, value)| scalars(format!("{tag}/{name}").trim_start_matches('/'), value);
+    fields.iter().flat_map(within).collect()
+}
+
+fn write_json(path: &std::path::Path, value: &impl Serialize) -> Result<(), Error> {
+    let write = |partial: &_| std::fs::write(partial, serde_json::to_vec(value)?);
+    Ok(dsv_data::write_atomically(path, write)?)
+}
