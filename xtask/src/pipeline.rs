@@ -76,7 +76,14 @@ fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 6], String> {
         ("stage 2", command(&[&["train", &out, "--resume", &total]])),
         ("eval", command(&[&["eval", &run]])),
         ("sample", command(&[&["sample", &run, &prompt, &gif]])),
-        ("report", vec!["report".into(), run.clone(), format!("--out={run}/report.html")]),
+        (
+            "report",
+            vec![
+                "report".into(),
+                run.clone(),
+                format!("--out={run}/report.html"),
+            ],
+        ),
     ])
 }
 

@@ -78,7 +78,9 @@ impl Clock {
         let steps = steps.zip(&self.guarding[self.warm_up..]);
         let measured = Measured {
             first_step_seconds: self.ends[0],
-            seconds: steps.map(|(ends, guard)| ends[1] - ends[0] - guard + share).collect(),
+            seconds: steps
+                .map(|(ends, guard)| ends[1] - ends[0] - guard + share)
+                .collect(),
             parts: self.parts.map(|parts| serde_json::json!(parts)),
             gib: self.bytes as f64 / f64::from(1 << 30),
         };
@@ -163,6 +165,8 @@ fn sample(case: &Case, mut clock: Clock) -> anyhow::Result<()> {
         model.forward(tokens.cast(dtype), &[time], text, &rope, &attention)
     };
     let sampler = Sampler::new(clock.total, 1.0, 3.0);
-    sampler.sample(&order, [text.clone(), text], 0, velocity, |_| clock.tick(None))?;
+    sampler.sample(&order, [text.clone(), text], 0, velocity, |_| {
+        clock.tick(None)
+    })?;
     Ok(())
 }

@@ -74,7 +74,9 @@ fn cut<T: Copy>(values: &[T], [from, to]: [[usize; 4]; 2], corner: [usize; 4]) -
     let mut kept = Vec::with_capacity(to.iter().product());
     for line in 0..to[0] * to[1] * to[2] {
         let at = [line / to[2] / to[1], line / to[2] % to[1], line % to[2], 0];
-        let start = (0..4).fold(0, |start, axis| start * from[axis] + corner[axis] + at[axis]);
+        let start = (0..4).fold(0, |start, axis| {
+            start * from[axis] + corner[axis] + at[axis]
+        });
         kept.extend_from_slice(&values[start..start + to[3]]);
     }
     kept

@@ -55,7 +55,10 @@ pub(crate) fn commonest_aspect(dataset: &Dataset) -> Aspect {
 /// Says nothing when every clip has the size that the user asked for.
 fn note_buckets(config: &Config, sizes: impl Iterator<Item = Size>, report: &mut Report) {
     let counts = count(sizes);
-    if counts.keys().any(|&size| size != config.data.crop_from.unwrap_or(config.data.size)) {
+    if counts
+        .keys()
+        .any(|&size| size != config.data.crop_from.unwrap_or(config.data.size))
+    {
         let parts: Vec<_> = counts
             .iter()
             .map(|(size, count)| format!("{count} at {size}"))

@@ -57,7 +57,9 @@ pub use data::{check, prepare};
 pub use device::DeviceChoice;
 pub use doctor::{Checks, doctor};
 pub use error::Error;
-pub use eval::{AttentionEvaluation, BlockEvaluation, Evaluation, SampleEvaluation, SampleQuality, evaluate};
+pub use eval::{
+    AttentionEvaluation, BlockEvaluation, Evaluation, SampleEvaluation, SampleQuality, evaluate,
+};
 pub use export::export;
 pub use metrics::{Metrics, Parts};
 pub use plan::plan;

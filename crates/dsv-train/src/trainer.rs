@@ -167,7 +167,8 @@ impl Keeper<'_> {
             return checkpoint::assist(network, &learner.optimizer);
         };
         let path = self.run.checkpoint_path(progress.step);
-        records.sync()
+        records
+            .sync()
             .and_then(|()| checkpoint::save(&path, progress, network, &learner.optimizer))
             .map_err(|error| self.unsaved(error))?;
         self.saved = progress.step;

@@ -33,7 +33,10 @@ pub fn run(command: Command) -> Result<ExitCode> {
     };
     match command {
         Command::Train {
-            training, resume, prompt, ..
+            training,
+            resume,
+            prompt,
+            ..
         } => {
             let settings = training.with_prompts("sample.prompts", prompt)?;
             return train(&settings, resume, ranks, report);
@@ -58,7 +61,11 @@ pub fn run(command: Command) -> Result<ExitCode> {
             print(ranks, text.trim_end())?;
         }
         Command::Sample(sampling) => sample(&sampling, ranks, report)?,
-        Command::Eval { trained, samples, json } => {
+        Command::Eval {
+            trained,
+            samples,
+            json,
+        } => {
             let mut settings = trained.settings()?;
             set(&mut settings, "eval.samples", &samples)?;
             let evaluation = dsv_train::evaluate(&trained.run, &settings, ranks, report)?;

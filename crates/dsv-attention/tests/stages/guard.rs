@@ -87,13 +87,6 @@ fn spoiled_predictors_are_noticed_and_the_run_recovers() {
     );
     assert_eq!(mean_budget(&attention), 1.0, "{alarmed:?}");
     let later = comparisons(&mut attention, 50..300);
-    println!(
-        "{:?}",
-        later
-            .iter()
-            .map(|it| (it.gap, it.boost))
-            .collect::<Vec<_>>()
-    );
     let settled = |it: &Comparison| it.boost == 1.0 && it.gap < 0.02;
     assert!(later.iter().rev().take(5).all(settled), "{later:?}");
     assert!((mean_budget(&attention) - 0.25).abs() < 1e-5);

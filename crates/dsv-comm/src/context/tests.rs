@@ -15,11 +15,16 @@ fn tokens(seed: u64) -> Tensor<4> {
     let (topics, noise) = (Key::new(0, "topics"), Key::new(seed, "noise"));
     let value = |at: usize| {
         let (head, token, column) = (at / 16 / TOKENS, at / 16 % TOKENS, at % 16);
-        let topic = topics.with(head as u64).normal((token / 64 * 16 + column) as u64);
+        let topic = topics
+            .with(head as u64)
+            .normal((token / 64 * 16 + column) as u64);
         1.5 * topic + 0.1 * noise.normal(at as u64)
     };
     let values = (0..HEADS * TOKENS * 16).map(value).collect();
-    Tensor::from_data(TensorData::new(values, [1, HEADS, TOKENS, 16]), &Device::flex())
+    Tensor::from_data(
+        TensorData::new(values, [1, HEADS, TOKENS, 16]),
+        &Device::flex(),
+    )
 }
 
 fn module() -> SparseAttention {
@@ -31,13 +36,23 @@ fn module() -> SparseAttention {
 }
 
 fn numbers(heads: Vec<HeadMeasurement>) -> Vec<f32> {
-    let of_head = |it: HeadMeasurement| [it.recall, it.density, it.error, it.skill(), it.pooled_skill()];
+    let of_head = |it: HeadMeasurement| {
+        [
+            it.recall,
+            it.density,
+            it.error,
+            it.skill(),
+            it.pooled_skill(),
+        ]
+    };
     heads.into_iter().flat_map(of_head).collect()
 }
 
 /// What a dense step and then a sparse one find on one rank.
 fn run(world: World) -> Vec<f32> {
-    let positions: Vec<_> = (0..TOKENS as u32).map(|at| [at / 225, at / 15 % 15, at % 15]).collect();
+    let positions: Vec<_> = (0..TOKENS as u32)
+        .map(|at| [at / 225, at / 15 % 15, at % 15])
+        .collect();
     let context = Context::new(&world, Model::new(1, HEADS, 16, 32), Default::default()).unwrap();
     let (mut attention, mut found) = (module(), Vec::new());
     for _ in 0..2 {
@@ -74,7 +89,10 @@ fn ranks_see_each_head_as_one_does() {
         assert!(found.iter().all(|it| *it == found[0]));
         assert_eq!(found[0].len(), expected.len());
         for (found, expected) in found[0].iter().zip(&expected) {
-            assert!((found - expected).abs() < 1e-3, "{ranks} ranks: {found} is not {expected}");
+            assert!(
+                (found - expected).abs() < 1e-3,
+                "{ranks} ranks: {found} is not {expected}"
+            );
         }
     }
 }

@@ -38,7 +38,12 @@ impl Config {
             ("train.caption_dropout", train.caption_dropout, 0.0, 1.0),
             ("train.shift", train.shift, 0.1, 100.0),
             ("train.eval_samples", train.eval_samples as f32, 1.0, 1e5),
-            ("the number of sample.prompts", sample.prompts.len() as f32, 0.0, 64.0),
+            (
+                "the number of sample.prompts",
+                sample.prompts.len() as f32,
+                0.0,
+                64.0,
+            ),
             ("sample.steps", sample.steps as f32, 1.0, 1000.0),
             ("sample.guidance", sample.guidance, 0.0, 100.0),
         ] {

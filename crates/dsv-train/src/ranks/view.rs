@@ -37,14 +37,16 @@ impl Network {
         let own = split.as_ref().map(|(tokens, _)| tokens);
         let mut ropes = self.ropes.borrow_mut();
         // The group size decides which tokens a rank owns.
-        let rope = ropes.entry((size, attention.pattern().group())).or_insert_with(|| {
-            let own = own.map(|own| Vec::from_iter(own.iter().map(|&at| all[at])));
-            Rope::new(
-                own.as_deref().unwrap_or(all),
-                self.config.model.head_dim,
-                &self.device,
-            )
-        });
+        let rope = ropes
+            .entry((size, attention.pattern().group()))
+            .or_insert_with(|| {
+                let own = own.map(|own| Vec::from_iter(own.iter().map(|&at| all[at])));
+                Rope::new(
+                    own.as_deref().unwrap_or(all),
+                    self.config.model.head_dim,
+                    &self.device,
+                )
+            });
         Ok(View {
             network: self,
             attention,

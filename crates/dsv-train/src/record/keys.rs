@@ -88,7 +88,9 @@ pub(super) fn attended(
     }
     let mut groups = Vec::from(groups.into_inner());
     groups.dedup_by_key(|group| group.queries);
-    let rgb = encoders.video.decode(&draw.latent(encoders)?, size.dims())?;
+    let rgb = encoders
+        .video
+        .decode(&draw.latent(encoders)?, size.dims())?;
     encoders.unload();
     let raster = |at: &[u32; 3]| (at[0] * grid[1] + at[1]) * grid[2] + at[2];
     Ok(Some(Keys {

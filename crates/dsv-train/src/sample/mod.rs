@@ -125,7 +125,10 @@ pub fn sample(
         let file = ranks.leads().then(|| VideoFile::new(out)).transpose()?;
         let (network, _) = load(run, settings, ranks, report)?;
         let studio = Studio::new(&network, &network.model, ranks)?;
-        let (text, seed) = (studio.embed(&[prompt])?.remove(0), network.config.sample.seed);
+        let (text, seed) = (
+            studio.embed(&[prompt])?.remove(0),
+            network.config.sample.seed,
+        );
         let shot = studio.shoot(text, studio.usual_size()?, seed, report)?;
         Ok(file
             .zip(shot.video)

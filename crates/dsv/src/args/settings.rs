@@ -59,7 +59,11 @@ impl Training {
     /// With the `prompts` under `key`, if there are any.
     pub fn with_prompts(&self, key: &str, prompts: Vec<String>) -> Result<Settings> {
         let mut settings = self.settings()?;
-        set(&mut settings, key, &Some(prompts).filter(|all| !all.is_empty()))?;
+        set(
+            &mut settings,
+            key,
+            &Some(prompts).filter(|all| !all.is_empty()),
+        )?;
         Ok(settings)
     }
 

@@ -1,6 +1,7 @@
 //! The `dsv` program, run as a user runs it.
 
 mod data;
+mod guard;
 #[cfg(unix)]
 mod interruptions;
 mod lora;
@@ -9,9 +10,11 @@ mod mistakes;
 mod optimizer;
 mod pretrained;
 mod ranks;
+mod records;
 mod resume;
 #[cfg(unix)]
 mod running;
+mod samples;
 mod saved;
 mod skips;
 #[path = "../../../../tests/support.rs"]
