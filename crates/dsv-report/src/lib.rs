@@ -23,9 +23,13 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 mod board;
+mod compare;
 mod frechet;
+mod gallery;
 mod page;
 mod picture;
+mod run;
+mod thin;
 
 pub use board::Board;
 pub use frechet::frechet_distance;

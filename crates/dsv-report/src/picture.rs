@@ -1,4 +1,6 @@
-//! Telling a picture's format from its first bytes.
+//! Recognises pictures by their first bytes, and embeds them.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 /// The width and height in a GIF's header, or `None` for any other file.
 pub fn gif_size(bytes: &[u8]) -> Option<[u16; 2]> {
@@ -18,4 +20,17 @@ pub fn gif_size(bytes: &[u8]) -> Option<[u16; 2]> {
         ] => Some([[w0, w1], [h0, h1]].map(u16::from_le_bytes)),
         _ => None,
     }
+}
+
+/// A `data:` URL that holds the picture, or `None` unless it is a GIF, a PNG or a JPEG.
+pub fn data_url(bytes: &[u8]) -> Option<String> {
+    let format = match bytes {
+        [0x89, b'P', b'N', b'G', ..] => "png",
+        [0xff, 0xd8, 0xff, ..] => "jpeg",
+        _ => gif_size(bytes).map(|_| "gif")?,
+    };
+    Some(format!(
+        "data:image/{format};base64,{}",
+        BASE64_STANDARD.encode(bytes)
+    ))
 }

@@ -1,0 +1,144 @@
+//! The curves and totals of `metrics.jsonl`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::files::json_lines;
+use super::parts::{Parts, StageTime};
+use crate::Error;
+use crate::thin::spread;
+
+/// About one for each pixel of a chart's width.
+const MOST_POINTS: usize = 600;
+
+#[derive(Deserialize)]
+struct Line {
+    step: u64,
+    stage: u8,
+    seconds: f64,
+    loss: Option<f64>,
+    held_out_loss: Option<f64>,
+    density: Option<f64>,
+    recall: Option<f64>,
+    skill: Option<f64>,
+    parts: Option<Parts>,
+    guard: Option<Guard>,
+}
+
+#[derive(Default, Deserialize)]
+struct Guard {
+    gap: Option<f64>,
+    smoothed_gap: Option<f64>,
+    tolerance: Option<f64>,
+    boost: Option<f64>,
+}
+
+/// A value at a step, and the training time up to that step's end.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub step: f64,
+    pub seconds: f64,
+    pub value: f64,
+}
+
+impl Point {
+    fn mean(points: &[Self]) -> Self {
+        let mean =
+            |field: fn(&Self) -> f64| points.iter().map(field).sum::<f64>() / points.len() as f64;
+        Self {
+            step: mean(|point| point.step),
+            seconds: mean(|point| point.seconds),
+            value: mean(|point| point.value),
+        }
+    }
+}
+
+impl Serialize for Point {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // The digits of an f32 are enough to draw, and take half the space.
+        (self.step, self.seconds as f32, self.value as f32).serialize(serializer)
+    }
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metrics {
+    /// The last step.
+    pub steps: u64,
+    seconds: f64,
+    /// The step and the time at which stage 1 ended.
+    switch: Option<(u64, f64)>,
+    /// The mean over stage 2.
+    sparse_density: Option<f64>,
+    /// Steps whose loss was not finite.
+    bad_steps: u64,
+    /// Each field's points, thinned.
+    curves: BTreeMap<&'static str, Vec<Point>>,
+    stages: BTreeMap<u8, StageTime>,
+    /// Every held-out loss.
+    #[serde(skip)]
+    pub held_out: Vec<Point>,
+}
+
+impl Metrics {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut metrics = Self::default();
+        json_lines(path, |line| metrics.add(line))?;
+        metrics.curves.values_mut().for_each(average_neighbours);
+        let held_out = spread(&metrics.held_out, MOST_POINTS);
+        metrics.curves.insert("heldOut", held_out);
+        Ok(metrics)
+    }
+
+    fn add(&mut self, line: Line) -> Result<(), String> {
+        if line.step <= self.steps {
+            return Err(format!("step {} follows step {}", line.step, self.steps));
+        }
+        if line.stage == 2 && self.stages.contains_key(&1) && !self.stages.contains_key(&2) {
+            self.switch = Some((self.steps, self.seconds));
+        }
+        self.steps = line.step;
+        self.seconds += line.seconds;
+        self.bad_steps += u64::from(line.loss.is_none());
+
+        let stage = self.stages.entry(line.stage).or_default();
+        stage.add(line.seconds, line.parts);
+        if let (2, Some(density)) = (line.stage, line.density) {
+            let mean = self.sparse_density.get_or_insert(density);
+            *mean += (density - *mean) / stage.steps as f64;
+        }
+
+        let (step, seconds) = (line.step as f64, self.seconds);
+        let point = |value| Point {
+            step,
+            seconds,
+            value,
+        };
+        self.held_out.extend(line.held_out_loss.map(point));
+        let guard = line.guard.unwrap_or_default();
+        for (name, value) in [
+            ("loss", line.loss),
+            ("density", line.density),
+            ("recall", line.recall),
+            ("skill", line.skill),
+            ("gap", guard.gap),
+            ("smoothedGap", guard.smoothed_gap),
+            ("tolerance", guard.tolerance),
+            ("boost", guard.boost),
+        ] {
+            self.curves
+                .entry(name)
+                .or_default()
+                .extend(value.map(point));
+        }
+        Ok(())
+    }
+}
+
+/// Replaces each run of neighbouring points by its mean, so that at most `MOST_POINTS` remain.
+fn average_neighbours(points: &mut Vec<Point>) {
+    let run = points.len().div_ceil(MOST_POINTS).max(1);
+    *points = points.chunks(run).map(Point::mean).collect();
+}
