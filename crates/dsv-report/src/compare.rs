@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use crate::run::{Metrics, Run};
+use crate::run::{MOST_POINTS, Metrics, Point, Run};
+use crate::thin::spread;
 
 /// Shown even where the runs agree.
 const MAIN_SETTINGS: [&str; 4] = ["model.preset", "data.size", "attention.mode", "seed"];
@@ -68,23 +69,15 @@ pub fn settings(runs: &[Run]) -> Vec<Setting<'_>> {
         .collect()
 }
 
-/// A run's held-out loss over the baseline's, less 1.
-#[derive(Serialize)]
-pub struct Gap {
-    step: f64,
-    share: f64,
-}
-
-/// The gap at the last step at which both runs measured a held-out loss.
-pub fn gap(baseline: &Metrics, run: &Metrics) -> Option<Gap> {
-    run.held_out.iter().rev().find_map(|point| {
+/// The run's held-out loss over the baseline's, less 1, at the steps at which both measured it.
+pub fn gaps(baseline: &Metrics, run: &Metrics) -> Vec<Point> {
+    let gap = |point: &Point| {
         let found = baseline
             .held_out
             .binary_search_by(|other| other.step.total_cmp(&point.step));
-        let share = point.value / baseline.held_out[found.ok()?].value - 1.0;
-        Some(Gap {
-            step: point.step,
-            share,
-        })
-    })
+        let value = point.value / baseline.held_out[found.ok()?].value - 1.0;
+        value.is_finite().then_some(Point { value, ..*point })
+    };
+    let gaps: Vec<Point> = run.held_out.iter().filter_map(gap).collect();
+    spread(&gaps, MOST_POINTS)
 }

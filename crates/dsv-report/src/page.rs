@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::Error;
-use crate::compare::{self, Gap, Setting};
+use crate::compare::{self, Setting};
 use crate::gallery::Gallery;
-use crate::run::{Run, Warnings};
+use crate::run::{Point, Run, Warnings};
 
 const TEMPLATE: &str = include_str!("web/page.html");
 const STYLE: &str = concat!(
@@ -36,7 +36,8 @@ const SCRIPT: &str = concat!(
 #[derive(Serialize)]
 struct Report<'a> {
     runs: &'a [Run],
-    gaps: Vec<Option<Gap>>,
+    /// Each run against the first.
+    gaps: Vec<Vec<Point>>,
     settings: Vec<Setting<'a>>,
     gallery: Gallery,
     warnings: &'a [String],
@@ -61,7 +62,7 @@ pub fn write_page(runs: &[impl AsRef<Path>], out: &Path) -> Result<Vec<String>, 
         runs: &runs,
         gaps: runs
             .iter()
-            .map(|run| compare::gap(&runs[0].metrics, &run.metrics))
+            .map(|run| compare::gaps(&runs[0].metrics, &run.metrics))
             .collect(),
         settings: compare::settings(&runs),
         gallery,

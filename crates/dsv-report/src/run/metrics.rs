@@ -11,7 +11,7 @@ use crate::Error;
 use crate::thin::spread;
 
 /// About one for each pixel of a chart's width.
-const MOST_POINTS: usize = 600;
+pub const MOST_POINTS: usize = 600;
 
 #[derive(Deserialize)]
 struct Line {
@@ -137,7 +137,7 @@ impl Metrics {
     }
 }
 
-/// Replaces each run of neighbouring points by its mean, so that at most `MOST_POINTS` remain.
+/// Replaces neighbouring points by their mean, so that at most `MOST_POINTS` remain.
 fn average_neighbours(points: &mut Vec<Point>) {
     let run = points.len().div_ceil(MOST_POINTS).max(1);
     *points = points.chunks(run).map(Point::mean).collect();

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::Error;
 use attention::Attention;
 use keys::Keys;
-pub use metrics::Metrics;
+pub use metrics::{MOST_POINTS, Metrics, Point};
 pub use samples::Sample;
 pub use settings::Settings;
 

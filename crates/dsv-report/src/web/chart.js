@@ -1,7 +1,7 @@
 // A line chart of several runs, read with the pointer or the arrow keys.
 
 const CHART_HEIGHT = 260;
-const MOST_DOTS = 40;
+const MOST_DOTS = 20;
 const CURSOR_STOPS = 50;
 
 /**
@@ -43,7 +43,7 @@ function valueRange(values, log) {
 
 function drawChart(width, title, { across, yTitle, lines, log = false, includes = [] }, readout) {
   lines = lines.filter((line) => line.points.length);
-  if (!lines.length) return note("Not measured.");
+  if (!lines.length) return note("Not measured at these steps.");
   const values = [...includes, ...lines.flatMap((line) => line.points.map((point) => point[2]))];
   log &&= values.every((value) => value > 0);
   const bottom = CHART_HEIGHT - MARGIN.bottom;

@@ -3,7 +3,7 @@
 /** The widest smoothing, as a share of the longest run. */
 const WIDEST_WINDOW = 0.1;
 
-/** The mean of the points within `reach` steps. The window stays centred, so nothing lags. */
+/** The mean of the points within `reach` steps. The window narrows at the start, where the loss falls fast. */
 function smooth(points, reach) {
   return points.map(([step, seconds]) => {
     const radius = Math.min(reach, step - points[0][0]);
@@ -12,10 +12,7 @@ function smooth(points, reach) {
   });
 }
 
-function curve(run, name, { kind, factor = 1 } = {}) {
-  const points = (run.curves[name] ?? []).map(([step, seconds, value]) => [step, seconds, factor * value]);
-  return { run, kind, points };
-}
+const inPercent = (points) => points.map(([step, seconds, share]) => [step, seconds, 100 * share]);
 
 function runLegend(runs) {
   const switches = runs.some((run) => run.switch)
@@ -24,7 +21,8 @@ function runLegend(runs) {
   return legend(runs.map(runName), switches);
 }
 
-function lossSection(section, { runs }) {
+function lossSection(section, { runs, gaps }) {
+  const axes = { step: bySteps(runs), time: byTime(runs) };
   const smoothing = html("input", {
     name: "smoothing",
     type: "range",
@@ -33,33 +31,53 @@ function lossSection(section, { runs }) {
     step: 0.05,
     value: 0.3,
   });
-  const span = html("output");
+  const skip = html("input", { name: "skip", type: "range", min: 0, max: 0.9, step: 0.05, value: 0 });
   const log = html("input", { name: "log", type: "checkbox" });
+  const [smoothingText, skipText] = [html("output"), html("output")];
   const charts = html("div", { class: "charts" });
   section.append(
-    controls(labelled("Smoothing", smoothing, span), labelled(log, "Logarithmic loss")),
+    controls(
+      labelled("Smoothing", smoothing, smoothingText),
+      labelled("Hide the first", skip, skipText),
+      labelled(log, "Logarithmic loss"),
+    ),
     runLegend(runs),
     charts,
   );
 
-  const reach = () => Math.floor((smoothing.value * WIDEST_WINDOW * bySteps(runs).end) / 2);
-  const kinds = {
-    "Held-out loss": (run) => curve(run, "heldOut"),
-    "Training loss": (run) => ({ run, points: smooth(curve(run, "loss").points, reach()) }),
+  const reach = () => Math.floor((smoothing.value * WIDEST_WINDOW * axes.step.end) / 2);
+  const hidden = () => Math.round(skip.value * axes.step.end);
+  const lines = (pointsOf) =>
+    runs.map((run) => ({ run, points: pointsOf(run).filter(([step]) => step > hidden()) }));
+  const losses = {
+    "Held-out loss": (run) => run.curves.heldOut,
+    "Training loss": (run) => smooth(run.curves.loss ?? [], reach()),
   };
-  const axes = { step: bySteps(runs), time: byTime(runs) };
-  const redraws = Object.entries(kinds).flatMap(([title, line]) =>
+  const redraws = Object.entries(losses).flatMap(([title, pointsOf]) =>
     Object.entries(axes).map(([name, across]) =>
       addChart(charts, `${title} by ${name}`, () => ({
         across,
         yTitle: "loss",
-        lines: runs.map(line),
+        lines: lines(pointsOf),
         log: log.checked,
       })),
     ),
   );
-  drawOn([smoothing, log], () => {
-    span.textContent = count(2 * reach() + 1, "step");
+  const gapOf = (run) => (run.index ? inPercent(gaps[run.index]) : []);
+  if (runs.some((run) => gapOf(run).length)) {
+    const yTitle = "difference in held-out loss (%)";
+    redraws.push(
+      addChart(charts, `Gap to ${runs[0].label}`, () => ({
+        across: axes.step,
+        yTitle,
+        lines: lines(gapOf),
+        includes: [0],
+      })),
+    );
+  }
+  drawOn([smoothing, skip, log], () => {
+    smoothingText.textContent = count(2 * reach() + 1, "step");
+    skipText.textContent = count(hidden(), "step");
     redraws.forEach((redraw) => redraw());
   });
 }
@@ -67,7 +85,8 @@ function lossSection(section, { runs }) {
 function selectionSection(section, { runs }) {
   const charts = html("div", { class: "charts" });
   section.append(runLegend(runs), charts);
-  const percent = (run, name, kind) => curve(run, name, { kind, factor: 100 });
+  const curve = (run, name) => ({ run, points: run.curves[name] ?? [] });
+  const percent = (run, name, kind) => ({ run, kind, points: inPercent(run.curves[name] ?? []) });
   const guard = (run) => [
     percent(run, "gap", "faint"),
     percent(run, "tolerance", "limit"),
@@ -90,7 +109,8 @@ function selectionSection(section, { runs }) {
   if (runs.some((run) => run.curves.gap?.length)) {
     section.append(
       note(
-        "The guard compares sparse with dense loss on the same batch. The faint line is each measurement, the strong one its average, and the level dashed one the tolerance.",
+        "The guard compares sparse with dense loss on the same batch. The faint line is each measurement, " +
+          "the strong one its average, and the level dashed one the tolerance.",
       ),
     );
   }

@@ -40,7 +40,7 @@ function table(kind, headings, rows) {
     html("tr", {}, html("th", { scope: "row" }, heading), cells.map(cell)),
   );
   const content = html("table", { class: kind }, html("thead", {}, head), html("tbody", {}, body));
-  return html("div", { class: "scroll" }, content);
+  return html("div", { class: "scroll", tabindex: 0 }, content);
 }
 
 /** Gives a menu these options, and keeps its position if it can. */

@@ -42,7 +42,7 @@ function headMap(blocks, field) {
     ...heads.map((head) => headCell(block[field][head])),
     html("small", {}, block.sparse ? "sparse" : "dense"),
   ]);
-  return table("map", ["head", ...heads, "runs"], rows);
+  return table("map", ["head", ...heads, "attention"], rows);
 }
 
 function headsSection(section, report) {

@@ -89,7 +89,8 @@ function keysSection(section, report) {
       view,
       html("p", { class: "caption" }, html("q", {}, caption)),
       note(
-        `At step ${whole(step)}, these ${whole(marked(queries))} queries attend to ${whole(keys)} of ${whole(tokens)} keys (${((100 * keys) / tokens).toFixed(1)}%).`,
+        `At step ${whole(step)}, these ${whole(marked(queries))} queries attend to `,
+        `${whole(keys)} of ${whole(tokens)} keys (${((100 * keys) / tokens).toFixed(1)}%).`,
       ),
       html(
         "div",

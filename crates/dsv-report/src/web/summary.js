@@ -4,11 +4,11 @@ function summarySection(section, { runs, gaps, warnings }) {
   const at = (text, step) => [text, " ", html("small", {}, `at ${whole(step)}`)];
   const rows = runs.map((run) => {
     const last = run.curves.heldOut.at(-1);
-    const gap = run.index > 0 && gaps[run.index];
+    const gap = run.index > 0 && gaps[run.index].at(-1);
     return [
       runName(run),
       last ? at(digits(last[2]), last[0]) : ABSENT,
-      gap?.share != null ? at(signedPercent(gap.share), gap.step) : ABSENT,
+      gap ? at(signedPercent(gap[2]), gap[0]) : ABSENT,
       digits(run.sparseDensity, 3),
       duration(run.seconds),
       whole(run.steps),
@@ -33,7 +33,8 @@ function summarySection(section, { runs, gaps, warnings }) {
   fill(section, {}, [
     table("summary", headings, rows),
     note(
-      "The gap is in held-out loss, at the last step at which both runs measured it. Density is the mean over blocks and steps. Time leaves out evaluation and saving.",
+      "The gap is in held-out loss, at the last step at which both runs measured it. " +
+        "Density is the mean over blocks and steps. Time leaves out evaluation and saving.",
     ),
     troubles.length
       ? html(

@@ -1,9 +1,9 @@
-//! Guards against a page that draws wrong numbers, ignores its controls or runs a caption.
+//! Guards against a page that draws wrong numbers or ignores its controls.
 
 use serde_json::json;
 
 use crate::browser::check;
-use crate::fixture::{self, HOSTILE, Scratch};
+use crate::fixture::{self, Scratch};
 
 /// The dense run is the longer, so the two must be compared before its end.
 fn two_runs() -> Scratch {
@@ -54,7 +54,8 @@ fn tables_and_curves_hold_the_runs_numbers() {
         ],
     ]);
     // The dense run's line spans the axis from step 1 to step 40.
-    let switch_step = "{ let [line, mark] = ['.curve', '.switch'].map(part => all(chart('Training loss by step') + ' ' + part)[0].getBBox());
+    let switch_step = "{ let [line, mark] = ['.curve', '.switch']
+        .map(part => all(chart('Training loss by step') + ' ' + part)[0].getBBox());
         return Math.round(1 + 39 * (mark.x - line.x) / line.width) }";
     let checks = [
         ("rows('#summary')", summary),
@@ -111,8 +112,17 @@ fn tables_and_curves_hold_the_runs_numbers() {
             json!("dense: 0.2565 at step 40 · sparse: 0.5378 at step 20"),
         ),
         (
-            "window.before = paths('#loss .curve'), set('loss', 'log', true), paths('#loss .curve').filter(path => !before.includes(path)).length",
+            "window.before = paths('#loss .curve'), set('loss', 'log', true),
+             paths('#loss .curve').filter(path => !before.includes(path)).length",
             json!(8),
+        ),
+        (
+            "press('Gap to dense', 'Home')",
+            json!("sparse: 2.000 at step 5"),
+        ),
+        (
+            "set('loss', 'skip', 0.25), press('Gap to dense', 'Home')",
+            json!("sparse: 2.000 at step 15"),
         ),
     ];
     check(&two_runs(), &checks, &[]);
@@ -181,70 +191,29 @@ fn heads_decisions_keys_and_samples_follow_their_controls() {
 }
 
 #[test]
-fn captions_and_names_stay_text_and_nothing_is_fetched() {
+fn the_run_menus_switch_between_runs_of_different_shapes() {
     let scratch = Scratch::new();
-    let name = if cfg!(windows) {
-        "&amp; 'x'"
-    } else {
-        "<img src=x onerror=\"throw 1\">"
-    };
-    fixture::sparse(&scratch.path(name));
-    fixture::write(scratch.path("beside.gif"), fixture::gif());
-    scratch.report(&[name]).unwrap();
+    fixture::sparse(&scratch.path("large"));
+    fixture::dense(&scratch.path("small"), 5);
+    let profile =
+        json!({"step": 5, "blocks": [{"sparse": false, "density": [1], "sparsity": [0.9]}]});
+    fixture::write(
+        scratch.path("small/attention.jsonl"),
+        fixture::lines([profile]),
+    );
+    let mut keys = fixture::keys();
+    keys["groups"] = json!([{"queries": [0, 2], "blocks": [{"block": 0, "heads": [[[0, 3]]]}]}]);
+    fixture::write(scratch.path("small/keys.json"), keys.to_string());
+    scratch.report(&["large", "small"]).unwrap();
     let checks = [
         (
-            "all('main img').map(image => image.naturalWidth)",
-            json!([1, 1, 1, 1]),
+            "set('heads', 'run', 1), rows('#heads')",
+            json!([["block 0", "0.90", "dense"]]),
         ),
         (
-            "set('samples', 'prompt', 1), texts('.caption')",
-            json!([HOSTILE, HOSTILE]),
-        ),
-        ("rows('#summary')[0][0]", json!(name)),
-        ("all('[onerror], main script').length", json!(0)),
-        ("new Image().src = 'beside.gif'", json!("beside.gif")),
-    ];
-    check(&scratch, &checks, &["blocked by img-src"]);
-}
-
-#[test]
-fn runs_of_one_step_or_none_make_a_sensible_page() {
-    let scratch = Scratch::new();
-    fixture::dense(&scratch.path("one"), 1);
-    fixture::dense(&scratch.path("none"), 0);
-    fixture::write(scratch.path("one/sample.gif"), fixture::gif());
-    scratch.report(&["one", "none"]).unwrap();
-    let checks = [
-        (
-            "rows('#summary')[0]",
-            json!(["one", "–", "–", "–", "2 s", "1", "–"]),
-        ),
-        (
-            "all(chart('Training loss by time') + ' circle').length",
-            json!(1),
-        ),
-        (
-            "texts('#loss .note')",
-            json!(["Not measured.", "Not measured."]),
-        ),
-        (
-            "texts('#keys .note')",
-            json!(["No run recorded which keys it selected."]),
-        ),
-        (
-            "all('#samples img').map(image => image.alt)",
-            json!(["one at step 1"]),
+            "['group', 'block', 'head', 'run'].map(name => set('keys', name, 1)), texts('#keys .note')",
+            json!(["At step 20, these 2 queries attend to 3 of 12 keys (25.0%)."]),
         ),
     ];
     check(&scratch, &checks, &[]);
-
-    scratch.report(&["none"]).unwrap();
-    check(
-        &scratch,
-        &[(
-            "texts('#time .note')",
-            json!(["No run has finished a step."]),
-        )],
-        &[],
-    );
 }

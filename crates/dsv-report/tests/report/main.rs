@@ -3,6 +3,7 @@
 mod board;
 mod browser;
 mod drawing;
+mod edges;
 mod fixture;
 mod frechet;
 mod mistakes;

@@ -6,7 +6,8 @@ addEventListener("securitypolicyviolation", (event) => errors.push(`blocked by $
 
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((element) => element.textContent);
-const rows = (selector) => all(`${selector} tbody tr`).map((row) => [...row.cells].map((cell) => cell.textContent));
+const rows = (selector) =>
+  all(`${selector} tbody tr`).map((row) => [...row.cells].map((cell) => cell.textContent));
 const paths = (selector) => all(selector).map((path) => path.getAttribute("d"));
 const chart = (title) => `[data-chart="${title}"]`;
 
@@ -36,7 +37,10 @@ function answer(questions) {
     if (/NaN|Infinity|undefined|null/.test(all("main")[0].innerHTML)) errors.push("a value is missing");
     setTimeout(() => {
       const escape = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
-      document.documentElement.textContent = JSON.stringify([answers, errors]).replace(/[<>&]|[^ -~]/g, escape);
+      document.documentElement.textContent = JSON.stringify([answers, errors]).replace(
+        /[<>&]|[^ -~]/g,
+        escape,
+      );
     }, 500);
   });
 }
