@@ -79,7 +79,13 @@ impl Learner {
                     let view = network.view(&dense, size, count)?;
                     Ok::<_, Error>(view.velocity(&network.model, batch.inputs(), |_, _| Ok(()))?)
                 })?;
-                compared = vec![loss, flow_loss(predicted, batch.velocity) * share];
+                // The guard averages over the ranks, whose shares of a sequence add up to 1.
+                let (ranks, dense) = (
+                    ranks.count() / replicas,
+                    flow_loss(predicted, batch.velocity),
+                );
+                let losses = [loss * batches as f32, dense * view.share];
+                compared = losses.map(|loss| loss * ranks as f32).into();
             }
         }
         // Shards were summed over the ranks as they came, and each rank has a part of their norm.

@@ -127,7 +127,9 @@ fn trouble(metrics: &Metrics, clips: &[String]) -> Option<String> {
             clips.join(", ")
         ));
     }
-    let guard = metrics.guard.filter(|it| it.smoothed_gap > it.tolerance)?;
+    let guard = metrics
+        .guard
+        .filter(|it| it.gap.min(it.smoothed_gap) > it.tolerance)?;
     Some(format!(
         "step {step}: the sparse loss is {:.1}% above the dense one, so the guard sets the density \
          to {:.2} times that asked for",

@@ -117,6 +117,10 @@ impl Console {
             bar.reset_eta();
             bar
         });
+        // A task within another, such as a sample during training, leaves its bar and estimate alone.
+        if bar.prefix() != task {
+            return bar.set_message(format!("{task} {done}/{total}"));
+        }
         bar.set_position(done);
         let left = Some(bar.eta())
             .filter(|left| left.as_secs() > 0)

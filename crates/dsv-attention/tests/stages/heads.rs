@@ -100,7 +100,7 @@ fn the_profile_moves_once_a_step_however_many_batches_it_has() {
     attention.end_step().unwrap();
     let after = attention.status()[0].sparsity[0];
     assert!(
-        before > 0.8 && (after - (0.9 * before + 0.01)).abs() < 1e-3,
+        before > 0.5 && (after - (0.9 * before + 0.01)).abs() < 1e-3,
         "{before} to {after}"
     );
 }

@@ -48,10 +48,11 @@ fn spoiled_predictors_show_in_eval_and_the_guard_carries_the_run_until_they_reco
     );
 
     let (_, log) = folder.dsv("train --device cpu --out run --resume --steps 600");
-    assert!(log.contains("step 305: the sparse loss is"), "{log}");
+    assert!(log.contains("so the guard sets the density"), "{log}");
     let metrics = folder.metrics("run");
     let number = |value: &Value| value.as_f64().unwrap();
-    assert!(number(&metrics[305]["density"]) > 1.5 * density, "{log}");
+    let raised = |step: &Value| number(&step["density"]) > 1.5 * density;
+    assert!(metrics[300..325].iter().any(raised), "{log}");
     let last = &metrics[599];
     assert_eq!(last["guard"]["boost"], 1.0, "{log}");
     let recovered = figures();

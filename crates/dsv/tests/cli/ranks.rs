@@ -224,7 +224,7 @@ fn a_mistake_with_ranks_gets_one_message() {
     for (flags, cause) in [
         ("--ranks 0", "1 to 1024 ranks"),
         ("--ranks 3 --set train.stepz=1", "train.steps"),
-        ("--ranks 8", "span"),
+        ("--ranks 8", "too few for 8 ranks"),
         ("--ranks 3 --set parallel.replicas=2", "does not divide"),
         ("--ranks 2 --set parallel.replicas=2", "train.accumulate"),
         ("--ranks 2 --set parallel.head_ranks=0", "head_ranks"),
