@@ -38,7 +38,7 @@ macro_rules! forward_only {
     )*};
 }
 
-forward_only!(burn_cubecl::CubeBackend, burn_flex::Flex);
+forward_only!(burn_cubecl::Cube, burn_flex::Flex);
 
 impl<B: Kernels, C: CheckpointStrategy> Differentiable for Autodiff<B, C> {
     fn attend(

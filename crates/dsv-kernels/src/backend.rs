@@ -4,11 +4,17 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::Tensor;
 
+#[cfg(feature = "fusion")]
+use crate::fusion::outputs;
 use crate::problem::{Problem, Scoring};
 
-#[backend_extension(Cube, Flex)]
+#[backend_extension(Cube, Flex, Fusion: cfg(feature = "fusion"))]
+#[diagnostic::on_unimplemented(
+    message = "Burn's fusion is on: add `features = [\"fusion\"]` to each `dsv-*` dependency"
+)]
 pub(crate) trait Kernels: Backend {
     /// Returns the output and each query's log-sum-exp.
+    #[fusion(meta = |q, _k, _v, _bits, _problem| outputs::forward(q))]
     fn forward(
         q: FloatTensor<Self>,
         k: FloatTensor<Self>,
@@ -19,6 +25,9 @@ pub(crate) trait Kernels: Backend {
 
     /// Returns dQ, dK and dV.
     #[allow(clippy::too_many_arguments)]
+    #[fusion(meta = |q, k, v, _bits, _output, _sums, _d_output, _problem| {
+        (q.clone(), k.clone(), v.clone())
+    })]
     fn backward(
         q: FloatTensor<Self>,
         k: FloatTensor<Self>,
@@ -31,9 +40,11 @@ pub(crate) trait Kernels: Backend {
     ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
     /// The f32 mean of each `run` of tokens.
+    #[fusion(meta = outputs::run_means)]
     fn run_means(x: FloatTensor<Self>, run: usize) -> FloatTensor<Self>;
 
     /// The bitmap, of `words` a line, of each line's best `counts[head]` units.
+    #[fusion(meta = |_queries, _keys, _counts, words, scoring| outputs::bitmap(scoring, *words))]
     fn select(
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
@@ -43,6 +54,7 @@ pub(crate) trait Kernels: Backend {
     ) -> IntTensor<Self>;
 
     /// Every line's scores, flat.
+    #[fusion(meta = |_queries, _keys, scoring| outputs::floats(scoring, scoring.units()))]
     fn scores(
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
@@ -50,6 +62,7 @@ pub(crate) trait Kernels: Backend {
     ) -> FloatTensor<Self>;
 
     /// For each line, the fewest units whose scores sum to `mass`, flat.
+    #[fusion(meta = |_queries, _keys, _mass, scoring| outputs::floats(scoring, 1))]
     fn critical(
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,

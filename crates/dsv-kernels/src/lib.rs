@@ -21,19 +21,25 @@
 //! # Ok::<(), dsv_kernels::Error>(())
 //! ```
 //!
-//! The device and the tensors' type pick the [`KernelPath`]. [`layers`] has the other operations of a
-//! transformer.
+//! The device and the tensors' type pick the [`KernelPath`]. A program that has Burn's fusion on,
+//! as Burn's default features do, needs this crate's `fusion` feature.
+//!
+//! Items that these pages do not show are there for the other `dsv` crates, and may change in any
+//! release.
 
 mod attention;
 mod autodiff;
 mod backend;
+#[doc(hidden)]
 pub mod check;
 mod cpu;
 #[cfg(test)]
-#[path = "../../../tests/devices.rs"]
 mod devices;
 mod error;
+#[cfg(feature = "fusion")]
+mod fusion;
 mod gpu;
+#[doc(hidden)]
 pub mod layers;
 mod memory;
 mod path;

@@ -1,8 +1,10 @@
 //! AdamW with clipping and a moving average, and the norm that clipping needs.
 
+use burn::backend::Backend;
+use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, Tensor};
-use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{Cube, CubeBackend};
 
 use super::LayerPath;
 use crate::gpu::layers::adamw;
@@ -41,10 +43,34 @@ pub struct AdamWState {
     pub average: Option<Tensor<1>>,
 }
 
+/// A backend whose tensors are CubeCL's, or stand for them.
+#[diagnostic::on_unimplemented(
+    message = "Burn's fusion is on: add `features = [\"fusion\"]` to each `dsv-*` dependency"
+)]
+pub(crate) trait Buffers: Backend {
+    fn into_buffer(tensor: FloatTensor<Self>) -> CubeTensor;
+
+    fn from_buffer(buffer: CubeTensor) -> FloatTensor<Self>;
+}
+
+impl Buffers for CubeBackend {
+    fn into_buffer(tensor: CubeTensor) -> CubeTensor {
+        tensor
+    }
+
+    fn from_buffer(buffer: CubeTensor) -> CubeTensor {
+        buffer
+    }
+}
+
 /// For a tensor that [`fused`] accepts.
 fn primitive(tensor: Tensor<1>) -> CubeTensor {
-    let inner = tensor.inner().try_into_primitive::<CubeBackend>();
-    inner.expect("the tensor is on a CubeCL device")
+    let inner = tensor.inner().try_into_primitive::<Cube>();
+    <Cube as Buffers>::into_buffer(inner.expect("the tensor is on a CubeCL device"))
+}
+
+fn from_primitive(buffer: CubeTensor) -> Tensor<1> {
+    Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
 }
 
 fn fused(tensor: &Tensor<1>) -> bool {
@@ -82,7 +108,7 @@ impl AdamWStep {
             .into_iter()
             .chain(state.average);
         let found = adamw::step(primitive(gradient), tensors.map(primitive).collect(), self);
-        let mut found = found.into_iter().map(Tensor::from_primitive::<CubeBackend>);
+        let mut found = found.into_iter().map(from_primitive);
         let [value, mean, square] = [(); 3].map(|()| found.next().expect("one for each given"));
         AdamWState {
             value,
@@ -120,7 +146,7 @@ pub fn squared_norm(tensors: &[Tensor<1>]) -> Tensor<1> {
     assert!(!tensors.is_empty(), "no tensor to take the norm of");
     if tensors.iter().all(fused) {
         let total = adamw::squared_norm(tensors.iter().cloned().map(primitive).collect());
-        return Tensor::from_primitive::<CubeBackend>(total);
+        return from_primitive(total);
     }
     let squares = tensors.iter().map(|x| (x.clone() * x.clone()).sum());
     squares.reduce(Tensor::add).expect("checked above")

@@ -38,6 +38,9 @@ impl Layer {
 }
 
 /// The two plain passes of the layers.
+#[diagnostic::on_unimplemented(
+    message = "Burn's fusion is on: add `features = [\"fusion\"]` to each `dsv-*` dependency"
+)]
 pub(crate) trait Layers: Backend {
     fn layer(layer: Layer, inputs: Vec<FloatTensor<Self>>) -> FloatTensor<Self>;
 
@@ -72,7 +75,7 @@ trait Differentiable: Backend {
     ) -> FloatTensor<Self>;
 }
 
-impl Differentiable for burn_cubecl::CubeBackend {
+impl Differentiable for burn_cubecl::Cube {
     fn apply(
         a: FloatTensor<Self>,
         b: FloatTensor<Self>,
@@ -81,7 +84,7 @@ impl Differentiable for burn_cubecl::CubeBackend {
         count: usize,
         layer: Layer,
     ) -> FloatTensor<Self> {
-        Self::layer(layer, [a, b, c, d][..count].to_vec())
+        <Self as Layers>::layer(layer, [a, b, c, d][..count].to_vec())
     }
 }
 
