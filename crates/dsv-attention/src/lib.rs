@@ -34,6 +34,7 @@ mod inspect;
 mod learning;
 mod module;
 mod observe;
+mod record;
 mod schedule;
 mod snapshot;
 mod window;

@@ -12,14 +12,13 @@ use crate::observe::Pending;
 use crate::schedule::{BlockPlan, Schedule};
 use crate::{AttentionConfig, Mode, Stage, window};
 
-/// The attention of every block of one model. Its Burn record holds the predictors; a
-/// [`snapshot`](Self::snapshot) holds all that an exact resume needs.
+/// The attention of every block of one model. Its Burn record holds the predictors, the stage and
+/// the budgets; a [`snapshot`](Self::snapshot) adds the predictors' optimiser, for an exact resume.
 ///
 /// Tensors are `[batch, heads, tokens, head_dim]`, of any float type.
 #[derive(Module, Debug)]
 pub struct SparseAttention {
     pub(crate) predictors: Vec<Predictor>,
-    #[module(skip)]
     pub(crate) run: Run,
 }
 
@@ -34,6 +33,8 @@ pub(crate) struct Run {
     pub schedule: Schedule,
     pub plan: Vec<BlockPlan>,
     pub pending: Shared<Pending>,
+    /// Why the schedule of a loaded record could not be used. Burn's loader cannot be told.
+    pub refusal: Option<Error>,
     positions: Arc<[[u32; 3]]>,
     /// The window for the sizes last seen.
     window: Shared<Option<(Scope, Selection)>>,
@@ -55,6 +56,11 @@ impl<T> Shared<T> {
 impl Run {
     pub fn measuring_key(&self, block: usize) -> Key {
         Key::new(self.seed, "measured groups").with(block as u64)
+    }
+
+    /// Drops what the current step has gathered, and the cached window.
+    pub fn forget_tensors(&mut self) {
+        (self.pending, self.window) = Default::default();
     }
 
     pub fn replan(&mut self) {
@@ -104,6 +110,7 @@ impl AttentionConfig {
             schedule: Schedule::new(self, blocks),
             plan: Vec::new(),
             pending: Shared::default(),
+            refusal: None,
             positions: Arc::default(),
             window: Shared::default(),
         };
@@ -192,6 +199,9 @@ impl SparseAttention {
     }
 
     pub(crate) fn predictor(&self, block: usize) -> Result<&Predictor, Error> {
+        if let Some(refusal) = &self.run.refusal {
+            return Err(refusal.clone());
+        }
         let blocks = self.predictors.len();
         self.predictors.get(block).ok_or_else(|| {
             Error::Shape(format!(

@@ -8,9 +8,10 @@ use dsv_predictor::Optimizer;
 use serde::{Deserialize, Serialize};
 
 use crate::SparseAttention;
+use crate::module::Run;
 use crate::schedule::Schedule;
 
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 /// The names of a block's tensors, after `blocks.N.`.
 const TENSORS: [&str; 3] = ["weights", "first_moment", "second_moment"];
@@ -70,23 +71,10 @@ impl SparseAttention {
     /// Goes on from `snapshot`. If it does not fit this module, nothing changes.
     pub fn restore(&mut self, snapshot: Snapshot) -> Result<(), Error> {
         let Snapshot { state, mut tensors } = snapshot;
-        if state.version != VERSION {
-            return Err(Error::Setting(format!(
-                "the saved attention state has version {}, and this release reads version {VERSION}; use a newer release",
-                state.version
-            )));
-        }
-        let saved = [
-            state.optimizer_steps.len(),
-            state.schedule.profile.blocks().len(),
-        ];
-        if saved != [self.predictors.len(); 2] {
-            return Err(Error::Shape(format!(
-                "the saved attention has {} blocks, not {}",
-                saved[0],
-                self.predictors.len()
-            )));
-        }
+        let blocks = self.predictors.len();
+        check_version(state.version)?;
+        check_blocks(state.optimizer_steps.len(), blocks)?;
+        check_blocks(state.schedule.profile.blocks().len(), blocks)?;
         let (mut predictors, mut optimizers) = (self.predictors.clone(), Vec::new());
         for (block, (predictor, steps)) in
             predictors.iter_mut().zip(state.optimizer_steps).enumerate()
@@ -105,10 +93,35 @@ impl SparseAttention {
             predictor.set_weights(weights?)?;
             optimizers.push(Optimizer::resume(predictor, [first?, second?], steps)?);
         }
-        (self.predictors, self.run.optimizers, self.run.schedule) =
-            (predictors, optimizers, state.schedule);
-        self.run.pending = Default::default();
-        self.run.replan();
+        (self.predictors, self.run.optimizers) = (predictors, optimizers);
+        self.run.adopt(state.schedule);
         Ok(())
     }
+}
+
+impl Run {
+    /// Goes on from a saved schedule of as many blocks.
+    pub fn adopt(&mut self, schedule: Schedule) {
+        (self.schedule, self.refusal) = (schedule, None);
+        self.forget_tensors();
+        self.replan();
+    }
+}
+
+pub(crate) fn check_version(version: u32) -> Result<(), Error> {
+    if version != VERSION {
+        return Err(Error::Setting(format!(
+            "the saved attention state has version {version}, and this release reads version {VERSION}; use a newer release"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_blocks(saved: usize, blocks: usize) -> Result<(), Error> {
+    if saved != blocks {
+        return Err(Error::Shape(format!(
+            "the saved attention has {saved} blocks, not {blocks}"
+        )));
+    }
+    Ok(())
 }

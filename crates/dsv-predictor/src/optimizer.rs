@@ -1,6 +1,6 @@
 //! The predictors' own AdamW.
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 use dsv_kernels::Error;
 
 use crate::Predictor;
@@ -45,6 +45,16 @@ impl Optimizer {
     /// The running means of the gradient and of its square, and the steps taken.
     pub fn state(&self) -> ([Tensor<4>; 2], u64) {
         (self.moments.clone(), self.steps)
+    }
+
+    /// The same state, for a predictor that has moved to `device`.
+    #[must_use]
+    pub fn to_device(self, device: &Device) -> Self {
+        let device = device.clone().without_autodiff();
+        Self {
+            moments: self.moments.map(|moment| moment.to_device(&device)),
+            ..self
+        }
     }
 
     /// Moves the predictor's weights against `gradient`, which has their shape.

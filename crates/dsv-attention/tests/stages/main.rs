@@ -3,8 +3,8 @@
 mod grouping;
 mod guard;
 mod heads;
+mod record;
 
-use burn::module::Module;
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_attention::{
     AttentionConfig, Budget, Density, Mode, Snapshot, SparseAttention, Stage, StepReport, Unit,
@@ -183,19 +183,6 @@ fn a_stored_snapshot_resumes_exactly_and_keeps_its_timed_calibration() {
             .unwrap_err()
             .to_string()
             .contains("[2, 3, 16, 16]")
-    );
-}
-
-#[test]
-fn a_burn_record_holds_the_predictors() {
-    let mut trained = module(|_| {});
-    train(&mut trained, 0..2);
-    let weights =
-        |attention: &SparseAttention| attention.snapshot().tensors["blocks.1.weights"].clone();
-    assert_ne!(weights(&module(|_| {})), weights(&trained));
-    assert_eq!(
-        weights(&module(|_| {}).load_record(trained.clone().into_record())),
-        weights(&trained)
     );
 }
 
