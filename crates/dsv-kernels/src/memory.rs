@@ -6,6 +6,7 @@ use burn::tensor::Device;
 use crate::{Density, Pattern, Unit};
 
 /// Bytes that this process has not taken of the device's memory, where the device says how much it has.
+#[doc(hidden)]
 pub fn spare_memory(device: &Device) -> Option<u64> {
     let device = device.clone().without_autodiff();
     let DispatchDevice::Cube(cube) = device.as_dispatch() else {
@@ -24,6 +25,7 @@ pub fn spare_memory(device: &Device) -> Option<u64> {
 impl Pattern {
     /// An upper estimate of the bytes that sparse attention needs on a GPU beyond what dense
     /// attention does, for `[batch, heads, queries, keys]`.
+    #[doc(hidden)]
     pub fn working_bytes(self, sizes: [usize; 4], head_dim: usize, density: Density) -> u64 {
         let [batch, heads, queries, keys] = sizes;
         let bitmap = self.groups(queries) * self.words(keys);

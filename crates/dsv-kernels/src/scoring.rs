@@ -138,6 +138,7 @@ pub fn select(
 ///
 /// `q` is `[batch, heads, queries, head_dim]`, meant to be a small sample, and `pool` is at most
 /// [`MAX_PROXIES`]. The result is `[batch, heads, ceil(queries / pool), units]`.
+#[doc(hidden)]
 pub fn attention_mass(
     q: &Tensor<4>,
     k: &Tensor<4>,
@@ -159,6 +160,7 @@ pub fn attention_mass(
 
 /// For each query, the fewest keys that hold `mass` of its softmax, as `[batch, heads, queries]`.
 /// `mass` is above 0 and at most 0.999.
+#[doc(hidden)]
 pub fn critical_keys(q: &Tensor<4>, k: &Tensor<4>, mass: f32) -> Result<Tensor<3>, Error> {
     if !(mass > 0.0 && mass <= 0.999) {
         return Err(Error::Setting(format!(

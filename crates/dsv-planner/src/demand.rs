@@ -36,6 +36,7 @@ impl Grain {
     }
 
     /// Refuses sizes that the kernels lack, and spans that would split something.
+    #[doc(hidden)]
     pub fn check(self, span: usize) -> Result<(), Error> {
         let allowed = |size: usize| size.is_power_of_two() && size <= 128;
         if !allowed(self.group) || !allowed(self.unit) {

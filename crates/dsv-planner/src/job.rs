@@ -84,6 +84,7 @@ impl BlockLoad {
 
     /// Other densities, or none for dense attention. What was measured is scaled to them.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_densities(self, densities: Option<Vec<f64>>) -> Self {
         Self { densities, ..self }
     }

@@ -17,6 +17,9 @@
 //! println!("{plan}");
 //! # Ok::<(), dsv_planner::Error>(())
 //! ```
+//!
+//! Items that these pages do not show are there for the other `dsv` crates, and may change in any
+//! release.
 
 mod cluster;
 mod cost;

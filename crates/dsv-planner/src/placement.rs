@@ -110,6 +110,7 @@ impl Placement {
 
     /// With the sequence cut into runs of `run` tokens, which divides a span, the runs that `rank`
     /// holds, ascending. With a `run` of 1 these are its tokens.
+    #[doc(hidden)]
     pub fn held(&self, rank: usize, run: usize) -> Vec<usize> {
         let (each, all) = (self.span / run, self.tokens.div_ceil(run));
         let runs = |index: usize| index * each..all.min((index + 1) * each);
@@ -119,6 +120,7 @@ impl Placement {
     /// The placement among the teams of `strategy`, once each has pooled its ranks' tokens.
     /// The strategy must be for this many ranks.
     #[must_use]
+    #[doc(hidden)]
     pub fn among_teams(&self, strategy: Strategy) -> Self {
         let teams = self.owners.iter().map(|&rank| strategy.place(rank).0);
         Self::of_owners(

@@ -12,6 +12,7 @@ use crate::{Error, MAX_RANKS, check_count};
 /// Which ranks are neighbours, and so share a host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Order {
     /// The ranks that swap heads; keys cross between hosts.
     #[default]
@@ -69,6 +70,7 @@ impl Strategy {
     }
 
     /// Every distinct strategy for `ranks`. Only the head-wise one may have more lanes than heads.
+    #[doc(hidden)]
     pub fn all(ranks: usize, heads: usize) -> Vec<Self> {
         let mut all = vec![Self::head_wise(ranks)];
         for lanes in (1..ranks).filter(|&lanes| lanes <= heads && ranks.is_multiple_of(lanes)) {
@@ -87,6 +89,7 @@ impl Strategy {
     }
 
     /// The team and the lane of `rank`.
+    #[doc(hidden)]
     pub fn place(self, rank: usize) -> (usize, usize) {
         match self.order {
             Order::HeadsInside => (rank / self.head_ranks, rank % self.head_ranks),
@@ -95,18 +98,21 @@ impl Strategy {
     }
 
     /// The ranks of a team, lane by lane.
+    #[doc(hidden)]
     pub fn team(self, team: usize) -> Vec<usize> {
         let lanes = 0..self.head_ranks;
         lanes.map(|lane| self.rank(team, lane)).collect()
     }
 
     /// The ranks of a lane, team by team.
+    #[doc(hidden)]
     pub fn lane(self, lane: usize) -> Vec<usize> {
         let teams = 0..self.sequence_ranks;
         teams.map(|team| self.rank(team, lane)).collect()
     }
 
     /// The most chunks of heads in which a lane's keys travel by direct routing.
+    #[doc(hidden)]
     pub fn chunks(self, heads: usize) -> usize {
         (heads / self.head_ranks).clamp(1, 4)
     }
@@ -167,6 +173,7 @@ impl BlockPlan {
     }
 
     /// Refuses a plan that is not for `ranks`, or that does not deal each of `heads` once.
+    #[doc(hidden)]
     pub fn check(&self, ranks: usize, heads: usize) -> Result<(), Error> {
         check_count("ranks", ranks, MAX_RANKS)?;
         let strategy = self.strategy;

@@ -10,6 +10,7 @@ use crate::{Observation, Predictor, Sample, Shards};
 
 /// The true attention of a few groups. With `shards`, every tensor given to it holds this rank's
 /// tokens, and every rank gets the same results.
+#[doc(hidden)]
 pub struct Audit<'a> {
     q: &'a Tensor<4>,
     k: &'a Tensor<4>,

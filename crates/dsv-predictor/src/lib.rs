@@ -5,14 +5,10 @@
 //! - A [`Profile`] keeps each head's sparsity and the recall that its predictor reaches.
 //! - [`share_density`] and [`HeadProfile::density_for`] turn profiles into budgets.
 //! - A [`Calibration`] tells the dispatcher when sparse attention is the faster kind.
-//! - An [`Audit`] sets a selection and its output beside dense attention, head by head.
-//! - The methods that end in `_across` do the same when [`Shards`] of the sequence lie on other ranks.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
-//! use dsv_kernels::{Density, Pattern};
-//! use dsv_predictor::{Optimizer, PredictorConfig, Sample};
-//! use dsv_random::Key;
+//! use dsv_predictor::{Density, Key, Optimizer, Pattern, PredictorConfig, Sample};
 //!
 //! let (device, pattern) = (Device::flex(), Pattern::default());
 //! let random = || Tensor::<4>::random([1, 2, 1024, 32], Distribution::Normal(0.0, 1.0), &device);
@@ -26,8 +22,11 @@
 //!
 //! let selection = predictor.select(&q, &k, pattern, &[Density::new(0.25)?; 2])?;
 //! assert_eq!(selection.density().get(), 0.25);
-//! # Ok::<(), dsv_kernels::Error>(())
+//! # Ok::<(), dsv_predictor::Error>(())
 //! ```
+//!
+//! Items that these pages do not show are there for the other `dsv` crates, and may change in any
+//! release.
 
 mod audit;
 mod budget;
@@ -46,6 +45,8 @@ mod tests;
 pub use audit::Audit;
 pub use budget::share_density;
 pub use dispatch::Calibration;
+pub use dsv_kernels::{Density, Error, Pattern, Selection, Unit};
+pub use dsv_random::Key;
 pub use loss::{Lesson, Loss};
 pub use optimizer::Optimizer;
 pub use overlap::critical_overlap;

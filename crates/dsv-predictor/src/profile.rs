@@ -43,6 +43,7 @@ impl Observation {
     }
 
     /// [`new`](Self::new), with this rank's `k`. Every rank gets the same observation.
+    #[doc(hidden)]
     pub fn across(
         sample: &Sample,
         lesson: &Lesson,
@@ -157,7 +158,7 @@ impl HeadProfile {
     }
 
     /// The same for the best possible selection of the same unit.
-    pub fn best_recall(&self, density: Density) -> f32 {
+    pub(crate) fn best_recall(&self, density: Density) -> f32 {
         interpolate(&GRID, &self.best, density.get())
     }
 
@@ -168,6 +169,7 @@ impl HeadProfile {
     }
 
     /// Every measured number. The mean of each over batches is the profile of them all.
+    #[doc(hidden)]
     pub fn values(&mut self) -> impl Iterator<Item = &mut f32> {
         self.recall
             .iter_mut()
@@ -225,6 +227,7 @@ impl Profile {
     }
 
     /// One [`update`](Self::update) with the mean of a step's `batches`, of those that are finite.
+    #[doc(hidden)]
     pub fn update_with_mean(&mut self, block: usize, mut batches: Vec<Vec<HeadProfile>>) {
         batches.retain_mut(|heads| all_values(heads).all(|value| value.is_finite()));
         let count = batches.len() as f32;

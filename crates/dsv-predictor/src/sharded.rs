@@ -13,6 +13,7 @@ use crate::{Lesson, Loss, Predictor, Sample, Shards};
 
 impl Sample {
     /// [`for_learning`](Self::for_learning). The sampled queries go to every rank.
+    #[doc(hidden)]
     pub fn for_learning_across(
         q: &Tensor<4>,
         k: &Tensor<4>,
@@ -24,6 +25,7 @@ impl Sample {
     }
 
     /// [`for_profiling`](Self::for_profiling). The sampled queries go to every rank.
+    #[doc(hidden)]
     pub fn for_profiling_across(
         q: &Tensor<4>,
         k: &Tensor<4>,
@@ -62,6 +64,7 @@ impl Sample {
     }
 
     /// [`recall`](Self::recall), where each rank has the `selection` of its own groups.
+    #[doc(hidden)]
     pub fn recall_across(&self, selection: &Selection, shards: &dyn Shards) -> Result<f32, Error> {
         let held = shards.held(self.pattern.group());
         let part = self.recall_of(selection, |group| held.binary_search(&group).ok())?;
@@ -72,6 +75,7 @@ impl Sample {
 
 impl Predictor {
     /// [`select`](Self::select) for this rank's groups, among all keys. Only low-rank keys travel.
+    #[doc(hidden)]
     pub fn select_across(
         &self,
         q: &Tensor<4>,
@@ -94,6 +98,7 @@ impl Predictor {
 
     /// [`study`](Self::study). Every rank gets the same loss, and the mean of their gradients is
     /// the gradient.
+    #[doc(hidden)]
     pub fn study_across(
         &self,
         q: &Tensor<4>,

@@ -8,6 +8,7 @@ use crate::sample::rows_at;
 
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries
 /// and whole units of keys, and all call the same methods in the same order.
+#[doc(hidden)]
 pub trait Shards {
     /// The number of ranks.
     fn ranks(&self) -> usize;
