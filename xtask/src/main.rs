@@ -1,10 +1,12 @@
-//! Project commands: `cargo xtask pipeline | test | bench`. It only runs other programs, so it has
-//! no dependencies and builds in seconds.
+//! Project commands: `cargo xtask pipeline | test | bench | drop-in | dist`. It only runs other
+//! programs, so it has no dependencies and builds in seconds.
 
+mod dist;
 mod pipeline;
 mod tools;
 
 use std::env;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
@@ -14,7 +16,10 @@ usage: cargo xtask COMMAND [ARGS]
             takes --prompt TEXT and the arguments of `dsv train`
   test      install FFmpeg and a software Vulkan driver if missing, then run every test
             takes the arguments of `cargo test`
-  bench     run the benchmarks; `cargo xtask bench --help` lists its arguments";
+  bench     run the benchmarks; `cargo xtask bench --help` lists its arguments
+  drop-in   build and run examples/drop-in, which uses Burn's default features
+            takes --device wgpu|cuda
+  dist      write an archive of the program and its manual to target/dist, and try it";
 
 type Outcome = Result<(), String>;
 
@@ -29,6 +34,8 @@ fn main() -> ExitCode {
         Ok(Some((command, rest))) if command == "bench" => {
             run(cargo(&["run", "--release", "--package", "dsv-benches", "--"]).args(rest))
         }
+        Ok(Some((command, rest))) if command == "drop-in" => drop_in(rest),
+        Ok(Some((command, rest))) if command == "dist" => dist::run(rest),
         Ok(Some((flag, _))) if ["-h", "--help", "help"].contains(&flag.as_str()) => {
             println!("{USAGE}");
             Ok(())
@@ -52,6 +59,24 @@ fn test(args: &[String]) -> Outcome {
         command.env(variable, "1");
     }
     run(command.args(args))
+}
+
+fn drop_in(args: &[String]) -> Outcome {
+    // Checked here too, because the example's own answer comes after a long build.
+    if !["", "--device=wgpu", "--device=cuda"].contains(&args.join("=").as_str()) {
+        return Err("drop-in takes only --device wgpu or --device cuda".to_owned());
+    }
+    let example = root().join("examples/drop-in");
+    run(cargo(&["run", "--"]).args(args).current_dir(&example))?;
+    run(cargo(&["test", "--test", "kernels", "--"])
+        .args(args)
+        .current_dir(&example))
+}
+
+/// The checkout.
+fn root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().expect("xtask lies in the checkout")
 }
 
 fn cargo(args: &[&str]) -> Command {
