@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [ampere, ada, hopper, one-gpu, several-gpus]
