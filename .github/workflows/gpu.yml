@@ -52,9 +52,11 @@ jobs:
       - name: Pipeline
         run: |
           cargo xtask pipeline --device cuda --model small --size 16x128x128 --steps 40 \
-            --density 0.125 --ranks "$RANKS" --out "$RUNNER_TEMP/run"
-        env:
-          RANKS: ${{ matrix.host == 'several-gpus' && 2 || 1 }}
+            --density 0.125 --out "$RUNNER_TEMP/run"
+
+      - name: The same run on two GPUs
+        if: matrix.host == 'several-gpus'
+        run: cargo run --release -- train --out "$RUNNER_TEMP/run" --resume --steps 60 --ranks 2
 
       - name: Drop-in example
         if: matrix.host == 'one-gpu'
