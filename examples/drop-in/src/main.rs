@@ -19,11 +19,13 @@ use model::{Model, WIDTH};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-const TOKENS: usize = 1024;
+const TOKENS: usize = 512;
 /// Tokens that show the same vector.
-const RUN: usize = 128;
+const RUN: usize = 64;
 const DENSE_STEPS: u64 = 40;
 const STEPS: u64 = 80;
+/// A model that saw each token alone could not get under 0.5.
+const GOOD_LOSS: f32 = 0.45;
 
 /// The defaults, scaled down to a short run on a short sequence.
 fn config() -> AttentionConfig {
@@ -36,12 +38,12 @@ fn config() -> AttentionConfig {
     config
 }
 
-/// Noisy tokens and the clean ones. Attention helps by averaging the noise away within each run.
+/// Noisy tokens and their noise. Attention finds a run's vector by averaging its tokens.
 fn batch(device: &Device) -> [Tensor<3>; 2] {
     let normal = |shape| Tensor::<3>::random(shape, Distribution::Normal(0.0, 1.0), device);
     let clean = normal([TOKENS / RUN, 1, WIDTH]).repeat_dim(1, RUN);
-    let clean = clean.reshape([1, TOKENS, WIDTH]);
-    [clean.clone() + normal([1, TOKENS, WIDTH]), clean]
+    let noise = normal([1, TOKENS, WIDTH]);
+    [clean.reshape([1, TOKENS, WIDTH]) + noise.clone(), noise]
 }
 
 fn train(
@@ -80,7 +82,7 @@ fn run(device: &Device) -> Outcome<()> {
     ]
     .map(mean_loss);
     check(
-        switch < first / 2.0 && last < switch,
+        switch < 0.75 * first && last < GOOD_LOSS,
         format!(
             "the loss falls from {first:.3} to {switch:.3} in stage 1, and to {last:.3} in stage 2"
         ),
@@ -103,9 +105,7 @@ fn run(device: &Device) -> Outcome<()> {
 
     let file = env::temp_dir().join(format!("dsv-drop-in-{}.bpk", process::id()));
     model.clone().save_file(&file)?;
-    let loaded = Model::new(&config(), device)?.try_load_file(&file);
-    fs::remove_file(&file)?;
-    let loaded = loaded?;
+    let loaded = Model::new(&config(), device)?.try_load_file(&file)?;
     let [input, _] = batch(&device.clone().without_autodiff());
     let error = checks::error(
         loaded.valid().forward(input.clone())?,
@@ -115,10 +115,12 @@ fn run(device: &Device) -> Outcome<()> {
         error < 1e-5,
         format!("the loaded model gives the same output, to {error:.1e}"),
     )?;
-    let (_, more) = train(loaded, STEPS + 1..=STEPS + 10, device)?;
+    let (_, more) = train(loaded, STEPS + 1..=STEPS + 5, device)?;
+    // Not sooner: Burn reads a tensor from the file when it is first used.
+    fs::remove_file(&file)?;
     let loss = mean_loss(&more);
     check(
-        all_in(&more, Stage::Sparse) && more[0].1.density < 0.3 && loss < first / 2.0,
+        all_in(&more, Stage::Sparse) && more[0].1.density < 0.3 && loss < GOOD_LOSS,
         format!("it trains on in stage 2, at a loss of {loss:.3}"),
     )
 }

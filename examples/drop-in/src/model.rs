@@ -17,7 +17,8 @@ const RATE: f64 = 0.01;
 #[derive(Module, Debug)]
 struct Block {
     norms: [LayerNorm; 2],
-    qkv: [Linear; 3],
+    /// Queries and keys share one, so alike tokens attend to each other from the start.
+    projections: [Linear; 2],
     output: Linear,
     feed_forward: [Linear; 2],
 }
@@ -27,7 +28,7 @@ impl Block {
         let linear = || LinearConfig::new(WIDTH, WIDTH).init(device);
         Self {
             norms: [(); 2].map(|()| LayerNormConfig::new(WIDTH).init(device)),
-            qkv: [linear(), linear(), linear()],
+            projections: [linear(), linear()],
             output: linear(),
             feed_forward: [linear(), linear()],
         }
@@ -37,12 +38,13 @@ impl Block {
     fn project(&self, x: Tensor<3>) -> [Tensor<4>; 3] {
         let [batch, tokens, _] = x.dims();
         let x = self.norms[0].forward(x);
-        self.qkv.each_ref().map(|linear| {
+        let [q, v] = self.projections.each_ref().map(|linear| {
             let projected = linear.forward(x.clone());
             projected
                 .reshape([batch, tokens, HEADS, HEAD_DIM])
                 .swap_dims(1, 2)
-        })
+        });
+        [q.clone(), q, v]
     }
 
     fn finish(&self, x: Tensor<3>, attended: Tensor<4>) -> Tensor<3> {
@@ -57,7 +59,6 @@ impl Block {
 #[derive(Module, Debug)]
 pub struct Model {
     blocks: Vec<Block>,
-    head: Linear,
     pub attention: SparseAttention, // dsv
 }
 
@@ -65,7 +66,6 @@ impl Model {
     pub fn new(config: &AttentionConfig, device: &Device) -> Outcome<Self> {
         Ok(Self {
             blocks: (0..BLOCKS).map(|_| Block::new(device)).collect(),
-            head: LinearConfig::new(WIDTH, WIDTH).init(device),
             attention: config.init(BLOCKS, HEADS, HEAD_DIM, 0, device)?, // dsv
         })
     }
@@ -77,7 +77,7 @@ impl Model {
             let attended = self.attention.forward(index, q, k, v)?; // dsv
             x = block.finish(x, attended);
         }
-        Ok(self.head.forward(x))
+        Ok(x)
     }
 
     /// One step of training. Returns the new model, the loss and what attention did.
