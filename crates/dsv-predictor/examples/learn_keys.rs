@@ -34,17 +34,15 @@ fn main() -> Result<(), Error> {
     let mut optimizer = Optimizer::new(&predictor);
 
     let mut recalls = Vec::new();
-    for step in 0..=200 {
+    for step in 0..200 {
         let ((q, k), key) = (queries_and_keys(&device), Key::new(step, "sample"));
-        if step % 50 == 0 {
-            let selection = predictor.select(&q, &k, pattern, &budgets)?;
-            let recall = Sample::for_profiling(&q, &k, pattern, key)?.recall(&selection)?;
-            println!("step {step:3}: an eighth of the keys holds {recall:.2} of the attention");
-            recalls.push(recall);
-        }
-        let lesson = predictor.study(&q, &k, &Sample::for_learning(&q, &k, pattern, key)?)?;
+        let sample = Sample::for_learning(&q, &k, pattern, key)?;
+        recalls.push(sample.recall(&predictor.select(&q, &k, pattern, &budgets)?)?);
+        let lesson = predictor.study(&q, &k, &sample)?;
         optimizer.step(&mut predictor, lesson.gradient, config.learning_rate);
     }
-    assert!(recalls[4] > recalls[0] + 0.2);
+    let [first, last] = [&recalls[..20], &recalls[180..]].map(|it| it.iter().sum::<f32>() / 20.0);
+    println!("an eighth of the keys held {first:.2} of the attention, and now holds {last:.2}");
+    assert!(last > first + 0.2);
     Ok(())
 }
