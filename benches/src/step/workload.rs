@@ -130,6 +130,8 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     if case.kind == Kind::Sparse {
         settings.set("attention.ramp_steps", 0)?;
         settings.set("attention.sparse_below", 1.0)?;
+        // The predictors learn as rarely as skilled ones do.
+        settings.set("attention.skill", 0.0)?;
         // The guard runs on the steps that are timed by part, and never raises the density.
         settings.set("attention.guard.every", 7)?;
         settings.set("attention.guard.tolerance", 1.0)?;

@@ -101,8 +101,8 @@ impl SparseAttention {
             .collect();
         let losses: Vec<f32> =
             (!losses.is_empty()).then(|| Tensor::cat(losses, 0).into_data().iter().collect())?;
-        let config = &self.run.config.predictor;
-        let rate = if self.stage() == Stage::Dense {
+        let (run, config) = (&self.run, &self.run.config.predictor);
+        let rate = if run.schedule.learns_fast(&run.config, run.pattern) {
             config.learning_rate
         } else {
             config.sparse_learning_rate

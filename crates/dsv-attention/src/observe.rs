@@ -42,7 +42,7 @@ impl SparseAttention {
         let (config, step) = (&run.config, run.schedule.step);
         pending.keys = Some(shards.map_or(k.dims()[2], Shards::tokens));
         let profiling = step.is_multiple_of(config.profile_every);
-        let learning = self.stage() == Stage::Dense
+        let learning = run.schedule.learns_fast(config, run.pattern)
             || step.is_multiple_of(config.predictor.sparse_learn_every);
         if config.mode != Mode::Dsv || !(profiling || learning) {
             return Ok(());

@@ -78,6 +78,14 @@ impl Schedule {
         self.profile.skill(without_tail(config.target(), pattern))
     }
 
+    /// Whether the predictors learn at stage 1's pace. Under the guard they go back to it for as long
+    /// as they lack the skill that ends that stage.
+    pub fn learns_fast(&self, config: &AttentionConfig, pattern: Pattern) -> bool {
+        let unskilled = |skill: f32| f64::from(skill.max(0.0)) < config.skill;
+        self.stage(config) == Stage::Dense
+            || (config.is_guarded() && self.skill(config, pattern).is_some_and(unskilled))
+    }
+
     /// Counts a step, and ends stage 1 if its time has come.
     pub fn advance(&mut self, config: &AttentionConfig, pattern: Pattern) {
         self.step += 1;

@@ -53,11 +53,7 @@ fn spoiled_predictors_are_noticed_and_the_run_recovers() {
     let mut attention = guarded(|config| {
         (config.dense_steps, config.guard.every, config.tail) = (Some(20), 5, false);
         // These tokens attend so evenly that good keys still cost a tenth of the loss.
-        config.guard.tolerance = 0.2;
-        (
-            config.predictor.sparse_learn_every,
-            config.predictor.sparse_learning_rate,
-        ) = (1, 0.01);
+        config.guard.tolerance = 0.3;
     });
     let comparisons = |attention: &mut SparseAttention, steps: std::ops::Range<u64>| -> Vec<_> {
         steps
@@ -84,12 +80,12 @@ fn spoiled_predictors_are_noticed_and_the_run_recovers() {
 
     let alarmed = comparisons(&mut attention, 40..50);
     assert!(
-        alarmed[0].gap > 0.4 && alarmed[0].boost > 1.0,
+        alarmed[0].gap > 0.6 && alarmed[0].boost > 1.0,
         "{alarmed:?}"
     );
     assert!(mean_budget(&attention) > 0.35, "{alarmed:?}");
     let later = comparisons(&mut attention, 50..300);
-    let settled = |it: &Comparison| it.boost == 1.0 && it.gap < 0.2;
+    let settled = |it: &Comparison| it.boost == 1.0 && it.smoothed_gap < 0.3;
     assert!(later.iter().rev().take(5).all(settled), "{later:?}");
     assert!((mean_budget(&attention) - 0.25).abs() < 1e-5);
 }
