@@ -1,5 +1,5 @@
-//! An ordinary transformer of Burn's parts. The lines that end in `// dsv` are all that sparse
-//! attention changed.
+//! An ordinary transformer of Burn's parts. The five lines that end in `// dsv` bring in sparse
+//! attention.
 
 use burn::nn::{Gelu, LayerNorm, LayerNormConfig, Linear, LinearConfig};
 use burn::optim::{GradientsParams, ModuleOptimizer};

@@ -30,6 +30,15 @@ fn a_burn_record_holds_the_predictors_the_stage_and_the_budgets() {
 }
 
 #[test]
+fn a_record_from_before_the_change_starts_in_stage_one() {
+    let without_attention = Vec::<SparseAttention>::new().into_record();
+    let loaded = fresh().load_record(without_attention.allow_partial(true));
+    assert_eq!(loaded.stage(), Stage::Dense);
+    let [found, expected] = [&loaded, &fresh()].map(|it| output(it).unwrap().into_data());
+    assert_eq!(found, expected);
+}
+
+#[test]
 fn a_record_of_other_blocks_is_refused() {
     let other = AttentionConfig::default().init(3, 2, DIM, 0, &Device::flex());
     let record = other.unwrap().into_record();
