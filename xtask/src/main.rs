@@ -12,9 +12,9 @@ use std::process::{Command, ExitCode};
 const USAGE: &str = "\
 usage: cargo xtask COMMAND [ARGS]
 
-  pipeline  prepare, train stage 1, train stage 2, evaluate and sample
+  pipeline  prepare, train stage 1, train stage 2, evaluate, sample and report
             takes --prompt TEXT and the arguments of `dsv train`
-  test      install FFmpeg and a software Vulkan driver if missing, then run every test
+  test      install FFmpeg, Chromium and a software Vulkan driver if missing, then run every test
             takes the arguments of `cargo test`
   bench     run the benchmarks; `cargo xtask bench --help` lists its arguments
   drop-in   build and run examples/drop-in, which uses Burn's default features

@@ -53,6 +53,8 @@ fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 6], String> {
     );
     let device = take(&mut args, "--device")?.map(|device| format!("--device={device}"));
 
+    let ranks = take(&mut args, "--ranks")?.map(|ranks| format!("--ranks={ranks}"));
+
     let given: Vec<&str> = args.iter().map(String::as_str).collect();
     let command = |parts: &[&[&str]]| {
         parts
@@ -60,6 +62,7 @@ fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 6], String> {
             .into_iter()
             .map(str::to_owned)
             .chain(device.clone())
+            .chain(ranks.clone().filter(|_| parts[0] != ["prepare"]))
             .collect()
     };
     let (out, gif) = (format!("--out={run}"), format!("--out={run}/prompt.gif"));
@@ -110,14 +113,14 @@ mod tests {
     fn each_argument_reaches_the_commands_that_take_it() {
         let expected = [
             "prepare --data d --device=cpu",
-            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=1000 --data d --device=cpu",
-            "train --out=r --resume --steps=10 --device=cpu",
-            "eval r --device=cpu",
-            "sample r --prompt=-a=b --out=r/prompt.gif --device=cpu",
+            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=1000 --data d --device=cpu --ranks=2",
+            "train --out=r --resume --steps=10 --device=cpu --ranks=2",
+            "eval r --device=cpu --ranks=2",
+            "sample r --prompt=-a=b --out=r/prompt.gif --device=cpu --ranks=2",
             "report r --out=r/report.html",
         ];
         assert_eq!(
-            lines("--steps=10 --data d --device cpu --prompt -a=b --out r").unwrap(),
+            lines("--steps=10 --data d --device cpu --prompt -a=b --out r --ranks 2").unwrap(),
             expected
         );
     }

@@ -80,19 +80,12 @@ fn install(packages: &[&str]) -> crate::Outcome {
 
 /// Installs what is missing, or prints how to. Returns the variable of each tool that is present.
 pub fn provide() -> Vec<&'static str> {
-    let missing: Vec<_> = TOOLS
-        .iter()
-        .filter(|tool| !(tool.present)())
-        .flat_map(|tool| tool.packages)
-        .copied()
-        .collect();
-    if !missing.is_empty()
-        && let Err(cause) = install(&missing)
-    {
-        eprintln!(
-            "Some tests will be skipped: their tools could not be installed ({cause}). On Debian, run:"
-        );
-        eprintln!("    sudo apt-get install {}", missing.join(" "));
+    // One at a time, so that a package that this system lacks does not hold up the others.
+    for tool in TOOLS.iter().filter(|tool| !(tool.present)()) {
+        if let Err(cause) = install(tool.packages) {
+            eprintln!("Some tests will be skipped, for lack of a tool ({cause}). On Debian, run:");
+            eprintln!("    sudo apt-get install {}", tool.packages.join(" "));
+        }
     }
     TOOLS
         .iter()

@@ -12,18 +12,21 @@ const TIMED_KEYS: usize = 1 << 15;
 
 impl SparseAttention {
     /// The grain of the selections.
+    #[doc(hidden)]
     pub fn pattern(&self) -> Pattern {
         self.run.pattern
     }
 
     /// Each head's share of selected keys on the next step, without the tail; `None` for a block
     /// that runs dense.
+    #[doc(hidden)]
     pub fn budgets(&self, block: usize) -> Option<&[Density]> {
         self.run.plan.get(block)?.as_deref()
     }
 
     /// What this rank's groups select among all keys; `None` for a dense block. `q` and `k` have
     /// only the listed `heads`.
+    #[doc(hidden)]
     pub fn select_across(
         &self,
         block: usize,
@@ -48,6 +51,7 @@ impl SparseAttention {
     }
 
     /// [`observe`](Self::observe). The step must end with [`end_step_across`](Self::end_step_across).
+    #[doc(hidden)]
     pub fn observe_across(
         &self,
         block: usize,
@@ -58,6 +62,7 @@ impl SparseAttention {
     }
 
     /// [`measure`](Self::measure), with the same result on every rank.
+    #[doc(hidden)]
     pub fn measure_across(
         &self,
         block: usize,
@@ -79,6 +84,7 @@ impl SparseAttention {
 
     /// [`end_step`](Self::end_step) on every rank of a run, those with other batches too. `mean`
     /// averages a tensor over them, and each must have observed the same blocks equally often.
+    #[doc(hidden)]
     pub fn end_step_across(
         &mut self,
         mean: &dyn Fn(Tensor<1>) -> Result<Tensor<1>, Error>,

@@ -117,6 +117,7 @@ impl SparseAttention {
 
     /// [`measure_heads`](Self::measure_heads) on this rank's tokens, given its `output` too. Every
     /// rank gets the same result.
+    #[doc(hidden)]
     pub fn measure_heads_across(
         &self,
         block: usize,
@@ -140,6 +141,7 @@ impl SparseAttention {
     }
 
     /// [`attended_keys`](Self::attended_keys) on this rank's tokens. Every rank gets the same result.
+    #[doc(hidden)]
     pub fn attended_keys_across(
         &self,
         block: usize,

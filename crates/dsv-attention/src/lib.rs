@@ -42,7 +42,9 @@ mod window;
 use burn::tensor::{Device, Tensor};
 pub use config::{AttentionConfig, Budget, Mode};
 pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Unit};
-pub use dsv_predictor::{Loss, PredictorConfig, Shards};
+#[doc(hidden)]
+pub use dsv_predictor::Shards;
+pub use dsv_predictor::{Loss, PredictorConfig};
 pub use guard::{Comparison, GuardConfig};
 pub use inspect::{AttendedKeys, BlockStatus, HeadMeasurement};
 pub use learning::StepReport;

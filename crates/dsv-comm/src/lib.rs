@@ -54,6 +54,7 @@ pub use cuda::CudaTransport;
 pub use error::Error;
 pub use group::Group;
 pub use link::{Launch, Timeouts};
+#[doc(hidden)]
 pub use planning::describe;
 pub use split::Split;
 pub use world::World;

@@ -31,6 +31,7 @@ mod tally;
 mod text;
 mod video;
 
+#[doc(hidden)]
 pub use atomic::{remove_partial_files, write_atomically};
 pub use bucket::Aspect;
 pub use cache::{Cache, Encoder};
@@ -43,5 +44,6 @@ pub use manifest::Columns;
 pub use output::VideoFile;
 pub use source::{Event, Source, check};
 pub use subset::Subset;
+#[doc(hidden)]
 pub use text::read_text;
 pub use video::{Format, Size, Video};

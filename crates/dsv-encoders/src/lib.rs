@@ -22,7 +22,9 @@ mod words;
 
 pub use dct::DctCodec;
 pub use image::ImageModel;
-pub use text::{RecordedText, TextModel};
+#[doc(hidden)]
+pub use text::RecordedText;
+pub use text::TextModel;
 pub use video::Autoencoder;
 pub use words::WordEmbedding;
 

@@ -24,6 +24,7 @@ pub enum Order {
 /// How keys and values reach the queries of other ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Routing {
     /// An owner sends each rank only what it asked for, while local keys are attended to.
     #[default]

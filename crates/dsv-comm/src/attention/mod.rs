@@ -95,6 +95,9 @@ pub(crate) fn attend(
             Routing::Direct => direct::attend(lane, [q, k, v], selection, chunks),
             Routing::Ring => ring::attend(lane, [q, k, v], selection),
             Routing::AllGather => gathered(lane, [q, k, v], selection),
+            other => Err(Error::Invalid(format!(
+                "the routing {other:?} needs a newer dsv-comm"
+            ))),
         }
     };
     let swapped = team.to_heads(inputs.clone().map(Tensor::inner))?;
