@@ -6,9 +6,11 @@ is started again. It prints a table, and writes study.json and one report for ea
 
 import argparse
 import json
+import math
 import shutil
 import statistics
 import subprocess
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,16 @@ def metrics(run: Path) -> list[Json]:
 
 def sparse_density(run: Path) -> float:
     return statistics.fmean([step["density"] for step in metrics(run) if step["stage"] == 2] or [1.0])
+
+
+def window_density(sparse: Path) -> float:
+    """That of the sparse arm, rounded up to whole tiles so that the baseline never has fewer keys."""
+    if not (sparse / "keys.json").exists():
+        return sparse_density(sparse)
+    unit = tomllib.loads((sparse / "run.toml").read_text())["attention"]["unit"]
+    tokens = len(json.loads((sparse / "keys.json").read_text())["order"])
+    units = math.ceil(tokens / {"key": 1, "tile64": 64, "tile128": 128}[unit])
+    return math.ceil(sparse_density(sparse) * units) / units
 
 
 def seconds_to(loss: float, steps: list[Json]) -> float | None:
@@ -96,7 +108,7 @@ class Study:
         start = self.stage_1(folder / "stage-1", seed)
         dense = self.arm(start, "dense", "--attention", "dense")
         sparse = self.arm(start, "sparse")
-        window = self.arm(start, "window", "--attention", "window", "--density", sparse_density(sparse))
+        window = self.arm(start, "window", "--attention", "window", "--density", window_density(sparse))
         self.dsv("report", dense, sparse, window, "--out", folder / "report.html")
         rows = [self.row(run, seed, dense) for run in (dense, sparse, window)] + [self.row(start, seed, None)]
         if seed == self.arguments.seeds[0]:
