@@ -94,7 +94,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(burn_cubecl::CubeBackend, burn_flex::Flex);
+plain!(burn_cubecl::Cube, burn_flex::Flex);
 
 impl<B: Plain, C: CheckpointStrategy> Attach for Autodiff<B, C> {
     fn attach(

@@ -11,7 +11,8 @@ use burn::backend::tensor::FloatTensor;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeBackend};
 
-use crate::layers::{Buffers, Layer, Layers};
+use crate::buffers::Buffers;
+use crate::layers::{Layer, Layers};
 
 /// The shapes and types of the kernels' results. Burn trusts them unchecked.
 pub mod outputs {

@@ -30,6 +30,7 @@
 mod attention;
 mod autodiff;
 mod backend;
+mod buffers;
 #[doc(hidden)]
 pub mod check;
 mod cpu;
@@ -49,6 +50,8 @@ mod scoring;
 mod selection;
 
 pub use attention::{Attended, Gradients, attention, backward, forward};
+#[doc(hidden)]
+pub use buffers::primitive;
 pub use error::Error;
 pub use memory::spare_memory;
 pub use path::KernelPath;

@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, Tensor};
-use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use cudarc::driver::CudaContext;
 use dsv_planner::Kind;
@@ -126,9 +125,16 @@ impl Transport for Cuda {
 /// The tensor's memory, which is neither freed, moved nor changed in place while the result lives.
 fn pin(tensor: Tensor<1>) -> Result<Buffer, Error> {
     let len = tensor.dims()[0] * tensor.dtype().size();
-    let tensor = tensor.try_into_primitive::<CubeBackend>();
-    let tensor =
-        into_contiguous(tensor.map_err(failed("sending a tensor that is not on the GPU"))?);
+    let device = tensor.device().without_autodiff();
+    if !matches!(
+        device.as_dispatch(),
+        DispatchDevice::Cube(cubecl::Device::Cuda(_))
+    ) {
+        return Err(Error::Invalid(
+            "a tensor to exchange is not on the GPU".into(),
+        ));
+    }
+    let tensor = into_contiguous(dsv_kernels::primitive(tensor));
     let held = tensor.client.get_resource::<Server>(tensor.handle.clone());
     let held = held.map_err(failed("finding a tensor's memory"))?;
     Ok(Buffer {

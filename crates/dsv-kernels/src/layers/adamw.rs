@@ -1,12 +1,9 @@
 //! AdamW with clipping and a moving average, and the norm that clipping needs.
 
-use burn::backend::Backend;
-use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, Tensor};
-use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{Cube, CubeBackend};
 
 use super::LayerPath;
+use crate::buffers::{from_primitive, primitive};
 use crate::gpu::layers::adamw;
 use crate::problem::INDEX_LIMIT;
 
@@ -41,36 +38,6 @@ pub struct AdamWState {
     pub square: Tensor<1>,
     /// The value's moving average, if one is kept.
     pub average: Option<Tensor<1>>,
-}
-
-/// A backend whose tensors are CubeCL's, or stand for them.
-#[diagnostic::on_unimplemented(
-    message = "Burn's fusion is on: add `features = [\"fusion\"]` to each `dsv-*` dependency"
-)]
-pub(crate) trait Buffers: Backend {
-    fn into_buffer(tensor: FloatTensor<Self>) -> CubeTensor;
-
-    fn from_buffer(buffer: CubeTensor) -> FloatTensor<Self>;
-}
-
-impl Buffers for CubeBackend {
-    fn into_buffer(tensor: CubeTensor) -> CubeTensor {
-        tensor
-    }
-
-    fn from_buffer(buffer: CubeTensor) -> CubeTensor {
-        buffer
-    }
-}
-
-/// For a tensor that [`fused`] accepts.
-fn primitive(tensor: Tensor<1>) -> CubeTensor {
-    let inner = tensor.inner().try_into_primitive::<Cube>();
-    <Cube as Buffers>::into_buffer(inner.expect("the tensor is on a CubeCL device"))
-}
-
-fn from_primitive(buffer: CubeTensor) -> Tensor<1> {
-    Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
 }
 
 fn fused(tensor: &Tensor<1>) -> bool {

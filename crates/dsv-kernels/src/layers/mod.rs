@@ -28,8 +28,6 @@ use std::fmt;
 use burn::backend::{DispatchDevice, DispatchTensor};
 use burn::tensor::{DType, Device, Gradients, Tensor};
 
-#[cfg(feature = "fusion")]
-pub(crate) use adamw::Buffers;
 pub use adamw::{AdamWState, AdamWStep, squared_norm};
 use node::apply;
 pub(crate) use node::{Layer, Layers};
