@@ -7,7 +7,7 @@ use std::time::Instant;
 use burn::tensor::{Device, Distribution, Tensor};
 use dsv_attention::{AttentionConfig, Density};
 use dsv_dit::{Dit, Rope, Sampler, TokenOrder};
-use dsv_train::{Event, Parts, Ranks, Settings};
+use dsv_train::{Event, Metrics, Parts, Ranks, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::case::{CHANNELS, Case, Kind, SIDE, TEXT};
@@ -24,6 +24,8 @@ pub struct Measured {
     pub seconds: Vec<f64>,
     /// Where the time of the last step that was timed by part went, with all of the guard's.
     pub parts: Option<serde_json::Value>,
+    /// That of the last training step, as it ran.
+    pub density_reached: Option<f32>,
     /// The most that the allocator had taken from the device at the end of a step.
     pub gib: f64,
 }
@@ -62,7 +64,8 @@ impl Clock {
         }
     }
 
-    fn tick(&mut self, parts: Option<Parts>) {
+    fn tick(&mut self, metrics: Option<&Metrics>) {
+        let parts = metrics.and_then(|it| it.parts);
         self.guarding.push(parts.map_or(0.0, |it| it.guard.into()));
         self.parts = parts.or(self.parts);
         self.device.sync().expect("the step ran");
@@ -82,6 +85,7 @@ impl Clock {
                 .map(|(ends, guard)| ends[1] - ends[0] - guard + share)
                 .collect(),
             parts: self.parts.map(|parts| serde_json::json!(parts)),
+            density_reached: metrics.map(|it| it.density),
             gib: self.bytes as f64 / f64::from(1 << 30),
         };
         println!("{}", serde_json::json!(measured));
@@ -146,7 +150,7 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
         &AtomicBool::new(false),
         &mut |event| match event {
             Event::Note(note) => eprintln!("{note}"),
-            Event::Step { metrics, .. } => clock.tick(metrics.parts),
+            Event::Step { metrics, .. } => clock.tick(Some(&metrics)),
             _ => {}
         },
     )?;
