@@ -3,9 +3,9 @@
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use dsv_kernels::{Density, Error, Pattern, Selection};
-use dsv_predictor::{Calibration, Lesson, Predictor, Sample, Shards};
+use dsv_predictor::{Calibration, Lesson, Predictor, Shards};
 
-use crate::{Measurement, Mode, SparseAttention, StepReport};
+use crate::{Mode, SparseAttention, StepReport};
 
 /// The dispatcher times a rank's queries against up to this many keys, where the rank has fewer.
 const TIMED_KEYS: usize = 1 << 15;
@@ -59,27 +59,6 @@ impl SparseAttention {
         shards: &dyn Shards,
     ) -> Result<(), Error> {
         self.observe_with(block, [q, k], Some(shards))
-    }
-
-    /// [`measure`](Self::measure), with the same result on every rank.
-    #[doc(hidden)]
-    pub fn measure_across(
-        &self,
-        block: usize,
-        [q, k]: [&Tensor<4>; 2],
-        shards: &dyn Shards,
-    ) -> Result<Measurement, Error> {
-        let (run, [q, k]) = (&self.run, self.detached([q, k]));
-        let heads: Vec<usize> = (0..run.heads).collect();
-        let Some(selection) = self.select_across(block, &heads, [&q, &k], shards)? else {
-            return self.measure(block, &q, &k);
-        };
-        let key = run.measuring_key(block);
-        let sample = Sample::for_profiling_across(&q, &k, run.pattern, key, shards)?;
-        Ok(Measurement {
-            recall: sample.recall_across(&selection, shards)?,
-            density: selection.density().get(),
-        })
     }
 
     /// [`end_step`](Self::end_step) on every rank of a run, those with other batches too. `mean`

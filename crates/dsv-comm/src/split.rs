@@ -1,7 +1,7 @@
 //! A model's attention across ranks, within one step.
 
 use burn::tensor::Tensor;
-use dsv_attention::{Measurement, SparseAttention};
+use dsv_attention::SparseAttention;
 use dsv_planner::{BlockPlan, Demand, Kind, Placement};
 
 use crate::attention::{Lane, Lists, attend, check, grain, pack, unpack};
@@ -82,21 +82,6 @@ impl Split<'_> {
             measured.map_err(|error| self.lane.group.explain(error))?;
         }
         Ok(())
-    }
-
-    /// The recall and the density over the whole sequence.
-    pub fn measure(
-        &self,
-        block: usize,
-        q: &Tensor<4>,
-        k: &Tensor<4>,
-    ) -> Result<Measurement, Error> {
-        self.plan(block, &[q, k])?;
-        match self.lane.group.ranks() {
-            1 => self.attention.measure(block, q, k),
-            _ => self.attention.measure_across(block, [q, k], &self.lane),
-        }
-        .map_err(|error| self.lane.group.explain(error))
     }
 
     /// The block's plan, if there is such a block and the tensors fit.

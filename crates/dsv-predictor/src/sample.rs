@@ -76,23 +76,11 @@ impl Sample {
     /// The mean share of the sampled attention that falls on the keys of `selection`, which must be
     /// for the same tensors and pattern. The tail is not counted.
     pub fn recall(&self, selection: &Selection) -> Result<f32, Error> {
-        self.recall_of(selection, Some)
-    }
-
-    /// The part of the recall from the groups that `place` finds in `selection`.
-    pub(crate) fn recall_of(
-        &self,
-        selection: &Selection,
-        place: impl Fn(usize) -> Option<usize>,
-    ) -> Result<f32, Error> {
         let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists()?);
         let mass: Vec<f32> = self.mass.to_data().iter().collect();
         let (mut recalled, groups) = (0.0, lists.len() / (batch * heads));
         for (line, mass) in mass.chunks(units).enumerate() {
-            let Some(group) = place(self.groups[line % count]) else {
-                continue;
-            };
-            let list = lists.get(line / count * groups + group);
+            let list = lists.get(line / count * groups + self.groups[line % count]);
             let held =
                 list.and_then(|list| list.iter().map(|&unit| mass.get(unit)).sum::<Option<f32>>());
             recalled += held.ok_or_else(|| {

@@ -1,7 +1,7 @@
 //! Sampling, learning and selecting on a sequence that ranks share. In every method `q` and `k`
 //! hold this rank's tokens, and the results are one rank's on the whole sequence, up to rounding.
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error, MAX_PROXIES, Pattern, Selection, Summary, attention_mass};
 use dsv_random::Key;
 
@@ -61,15 +61,6 @@ impl Sample {
             queries,
             mass: mass.swap_dims(2, 3),
         })
-    }
-
-    /// [`recall`](Self::recall), where each rank has the `selection` of its own groups.
-    #[doc(hidden)]
-    pub fn recall_across(&self, selection: &Selection, shards: &dyn Shards) -> Result<f32, Error> {
-        let held = shards.held(self.pattern.group());
-        let part = self.recall_of(selection, |group| held.binary_search(&group).ok())?;
-        let part = Tensor::full([1; 4], part, (&self.mass.device(), DType::F32));
-        Ok(shards.sum(part)?.into_data().iter::<f32>().sum())
     }
 }
 

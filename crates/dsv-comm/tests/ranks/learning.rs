@@ -1,7 +1,9 @@
 //! Guards against ranks whose predictors learn or select anything but what one rank's would.
 
 use burn::tensor::{Device, Tensor};
-use dsv_attention::{AttentionConfig, Density, Loss, Mode, SparseAttention, StepReport, Unit};
+use dsv_attention::{
+    AttentionConfig, Density, HeadMeasurement, Loss, Mode, SparseAttention, StepReport, Unit,
+};
 use dsv_comm::{Context, ContextConfig};
 use dsv_planner::{Kind, Model, Routing, Strategy, Tensors, predict_traffic};
 
@@ -84,7 +86,8 @@ fn compare(config: AttentionConfig, runs: &[(usize, usize, Option<Strategy>)]) {
                 let own = |x: &Tensor<4>| rows(x, 2, &split.tokens()).narrow(0, first, items);
                 let [q, k, v] = batch(step).each_ref().map(own);
                 split.observe(0, &q, &k).unwrap();
-                let measured = split.measure(0, &q, &k).unwrap().recall;
+                let heads = split.measure_heads(0, &q, &k, &v).unwrap();
+                let measured = HeadMeasurement::mean(&heads).recall;
                 assert!(replicas > 1 || (measured - recall).abs() < 1e-3, "{what}");
                 let gaps = (split.attend(0, q, k, v).unwrap() - own(output)).abs();
                 differing += read(gaps.max_dim(3))
