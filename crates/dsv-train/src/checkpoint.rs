@@ -87,11 +87,8 @@ pub(crate) fn save(
 ) -> Result<(), Error> {
     let mut entries = entries(network, optimizer)?;
     let snapshot = network.attention.snapshot();
-    entries.extend(snapshot.tensors.into_iter().map(|(name, data)| Entry {
-        name: format!("{ATTENTION}{name}"),
-        shape: data.shape().to_vec(),
-        fetch: Box::new(|| Ok(data)),
-    }));
+    let named = |(name, data)| Entry::of(format!("{ATTENTION}{name}"), data);
+    entries.extend(snapshot.tensors.into_iter().map(named));
     let write = |partial: &Path| {
         let fields = [
             ("format", FORMAT.to_owned()),

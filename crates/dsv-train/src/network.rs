@@ -106,9 +106,14 @@ impl Network {
         })
     }
 
-    /// The attention, told where the tokens of a clip of this size lie.
-    pub fn attention_at(&self, size: Size) -> SparseAttention {
-        let mut attention = self.attention.clone();
+    /// Whether any block selects its keys.
+    pub fn is_sparse(&self) -> bool {
+        self.attention.status().iter().any(|block| block.sparse)
+    }
+
+    /// A copy of `attention`, told where the tokens of a clip of this size lie.
+    pub fn attention_at(&self, attention: &SparseAttention, size: Size) -> SparseAttention {
+        let mut attention = attention.clone();
         attention.set_positions(self.encoders.orders[&size].positions());
         attention
     }

@@ -23,6 +23,17 @@ pub(crate) struct Entry {
     pub fetch: Box<dyn FnOnce() -> io::Result<TensorData>>,
 }
 
+impl Entry {
+    /// For a tensor that is on the host already.
+    pub fn of(name: String, data: TensorData) -> Self {
+        Self {
+            name,
+            shape: data.shape().to_vec(),
+            fetch: Box::new(|| Ok(data)),
+        }
+    }
+}
+
 pub(crate) fn write(
     path: &Path,
     fields: HashMap<String, String>,

@@ -25,11 +25,7 @@ fn weights(tensors: Tensors) -> impl Iterator<Item = (String, TensorData)> {
 }
 
 pub(crate) fn write(path: &Path, tensors: Tensors) -> Result<(), Error> {
-    let entries = weights(tensors).map(|(name, data)| Entry {
-        name,
-        shape: data.shape().to_vec(),
-        fetch: Box::new(|| Ok(data)),
-    });
+    let entries = weights(tensors).map(|(name, data)| Entry::of(name, data));
     let fields = HashMap::from([
         ("format".to_owned(), "dsv-predictors".to_owned()),
         ("version".to_owned(), VERSION.to_string()),

@@ -79,8 +79,9 @@ pub(crate) fn held_out_loss(
     for index in 0..config.train.eval_samples {
         let draw = Draw::held_out(examples, index, config);
         let size = draw.size(encoders);
-        let attention = attentions.entry(size).or_insert_with(|| attention.clone());
-        attention.set_positions(encoders.orders[&size].positions());
+        let attention = attentions
+            .entry(size)
+            .or_insert_with(|| network.attention_at(attention, size));
         let view = network.view(attention, size, 1)?;
         let batch = HostBatch::new(&[draw], encoders)?.upload(network, &view);
         let predicted = view.velocity(model, batch.inputs(), |block, x| watch(&view, block, x))?;
@@ -132,7 +133,6 @@ fn measure(
         Ok(())
     })?;
     let dense = || held_out_loss(weights, &attention.dense(), &examples, |_, _, _| Ok(()));
-    let is_sparse = attention.status().iter().any(|block| block.sparse);
 
     let mean = |heads: &[Vec<HeadMeasurement>]| {
         let mean = HeadMeasurement::mean(heads.iter().flatten());
@@ -152,7 +152,7 @@ fn measure(
     Ok(Evaluation {
         step,
         held_out_loss: loss,
-        dense_held_out_loss: is_sparse.then(dense).transpose()?,
+        dense_held_out_loss: network.is_sparse().then(dense).transpose()?,
         mean: mean(&found.concat()),
         blocks: found.iter().map(block).collect(),
         samples: samples::measure(&network, &examples, features.as_ref(), ranks, report)?,

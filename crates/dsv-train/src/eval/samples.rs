@@ -96,7 +96,7 @@ pub(super) fn measure(
 ) -> Result<Option<SampleEvaluation>, Error> {
     let (config, encoders) = (&network.config, &network.encoders);
     let mut studios = vec![Studio::new(network, &network.model, ranks)?];
-    if network.attention.status().iter().any(|block| block.sparse) {
+    if network.is_sparse() {
         studios.push(Studio::new(network, &network.model, ranks)?);
         studios[1].attention = network.attention.dense();
     }

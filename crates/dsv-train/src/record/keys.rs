@@ -67,7 +67,7 @@ pub(super) fn attended(
         positions.iter().position(|at| *at == wanted).unwrap_or(0)
     });
 
-    let attention = network.attention_at(size);
+    let attention = network.attention_at(&network.attention, size);
     let view = network.view(&attention, size, 1)?;
     let batch = HostBatch::new(std::slice::from_ref(&draw), encoders)?.upload(network, &view);
     let groups = RefCell::new(PLACES.map(|_| Group::default()));

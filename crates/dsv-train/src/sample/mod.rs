@@ -71,8 +71,7 @@ impl<'a> Studio<'a> {
         let (config, encoders) = (&network.config, &network.encoders);
         let text = [text, self.empty.clone()];
         let text = text.map(|values| upload(values, encoders.text_shape(), &network.device));
-        let (order, mut attention) = (&encoders.orders[&size], self.attention.clone());
-        attention.set_positions(order.positions());
+        let attention = network.attention_at(&self.attention, size);
         let view = network.view(&attention, size, 1)?;
         let velocity = |tokens, time, text| {
             let inputs = (view.own(tokens), &[time][..], text);
@@ -80,7 +79,7 @@ impl<'a> Studio<'a> {
         };
         let total = config.sample.steps;
         let latent = Sampler::new(total, config.sample.guidance, config.train.shift).sample(
-            order,
+            &encoders.orders[&size],
             text,
             seed,
             velocity,
