@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::{env, fs, io};
 
-use crate::{Outcome, cargo, root};
+use crate::{Outcome, about, cargo, notices, root};
 
 /// Only the files that git tracks go in, so clips that were put under `datasets/` stay out.
 const CONTENTS: [&str; 6] = [
@@ -50,6 +50,8 @@ pub fn run(args: &[String]) -> Outcome {
     for file in files {
         copy(&root().join(&file), &staged.join(&file))?;
     }
+    let notice = staged.join("THIRD-PARTY.txt");
+    fs::write(&notice, notices::gather()?).map_err(about(&notice))?;
     crate::run(
         Command::new("tar")
             .args(["-czf", &archive, &name])
@@ -115,8 +117,4 @@ fn copy(from: &Path, to: &Path) -> Outcome {
     let folder = to.parent().expect("a file lies in a folder");
     fs::create_dir_all(folder).map_err(about(folder))?;
     fs::copy(from, to).map(drop).map_err(about(from))
-}
-
-fn about(path: &Path) -> impl FnOnce(io::Error) -> String {
-    move |error| format!("{}: {error}", path.display())
 }

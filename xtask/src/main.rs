@@ -2,12 +2,13 @@
 //! programs, so it has no dependencies and builds in seconds.
 
 mod dist;
+mod notices;
 mod pipeline;
 mod tools;
 
-use std::env;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::{env, io};
 
 const USAGE: &str = "\
 usage: cargo xtask COMMAND [ARGS]
@@ -91,6 +92,10 @@ fn cargo(args: &[&str]) -> Command {
         }
     }
     command
+}
+
+fn about(path: &Path) -> impl FnOnce(io::Error) -> String {
+    move |error| format!("{}: {error}", path.display())
 }
 
 fn run(command: &mut Command) -> Outcome {

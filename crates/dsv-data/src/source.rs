@@ -24,11 +24,13 @@ pub enum Event {
     /// A line for the log.
     Note(String),
     /// A long listing is under way.
+    #[non_exhaustive]
     Listing {
         /// Rows or files seen so far.
         rows: u64,
     },
     /// A clip is left out.
+    #[non_exhaustive]
     Skipped {
         /// The clip's id.
         id: String,
@@ -36,6 +38,7 @@ pub enum Event {
         reason: ClipError,
     },
     /// More clips have been read.
+    #[non_exhaustive]
     Progress {
         /// Clips read so far.
         done: usize,

@@ -76,6 +76,7 @@ pub enum Event {
     /// Progress in reading clips, or a skipped one.
     Data(dsv_data::Event),
     /// Part of a pretrained model has arrived from the hub.
+    #[non_exhaustive]
     Download {
         /// The file's name.
         file: String,
@@ -85,6 +86,7 @@ pub enum Event {
         total: Option<u64>,
     },
     /// Everything is loaded and the steps begin. From here on the stop flag is watched.
+    #[non_exhaustive]
     Training {
         /// The run's folder.
         run: std::path::PathBuf,
@@ -92,6 +94,7 @@ pub enum Event {
         step: u64,
     },
     /// A training step has ended.
+    #[non_exhaustive]
     Step {
         /// What the step adds to `metrics.jsonl`.
         metrics: Metrics,
@@ -99,6 +102,7 @@ pub enum Event {
         total: u64,
     },
     /// A sampling step has ended, or in a job of many samples a whole one.
+    #[non_exhaustive]
     Sampling {
         /// How many have.
         done: usize,

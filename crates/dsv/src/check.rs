@@ -12,7 +12,7 @@ pub fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) ->
     let (mut skipped, mut written) = (0_u64, Ok(()));
     // Skips are written as they come: a partial copy of WebVid has millions.
     let found = dsv_train::check(settings, &mut |event| {
-        let Event::Data(dsv_data::Event::Skipped { id, reason }) = &event else {
+        let Event::Data(dsv_data::Event::Skipped { id, reason, .. }) = &event else {
             return report(event);
         };
         if json {

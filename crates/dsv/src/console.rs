@@ -32,13 +32,13 @@ impl Console {
     pub fn show(&mut self, event: Event) {
         match event {
             Event::Note(text) | Event::Data(dsv_data::Event::Note(text)) => self.line(&text),
-            Event::Data(dsv_data::Event::Listing { rows })
+            Event::Data(dsv_data::Event::Listing { rows, .. })
                 if self.last_line.elapsed() >= LOG_INTERVAL =>
             {
                 self.line(&format!("listed {rows} clips so far"));
             }
-            Event::Data(dsv_data::Event::Skipped { id, reason }) => self.skip(&id, &reason),
-            Event::Data(dsv_data::Event::Progress { done, total }) => {
+            Event::Data(dsv_data::Event::Skipped { id, reason, .. }) => self.skip(&id, &reason),
+            Event::Data(dsv_data::Event::Progress { done, total, .. }) => {
                 self.advance(
                     "reading clips",
                     done as u64,
@@ -48,15 +48,17 @@ impl Console {
                 );
             }
             // Configs and tokenizers arrive at once, and need no bar.
-            Event::Download { file, done, total } if total > Some(MIB) => {
+            Event::Download {
+                file, done, total, ..
+            } if total > Some(MIB) => {
                 let [done, total] = [done, total.unwrap_or(0)].map(|bytes| bytes / MIB);
                 self.advance("MiB", done, total, format!("downloading {file}"), false);
             }
-            Event::Training { run, step } => {
+            Event::Training { run, step, .. } => {
                 self.line(&format!("run {}, from step {step}", run.display()));
             }
-            Event::Step { metrics, total } => self.step(&metrics, total),
-            Event::Sampling { done, total } => {
+            Event::Step { metrics, total, .. } => self.step(&metrics, total),
+            Event::Sampling { done, total, .. } => {
                 self.advance("sampling", done as u64, total as u64, String::new(), false)
             }
             _ => {}

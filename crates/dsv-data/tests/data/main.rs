@@ -31,7 +31,7 @@ fn survey(path: &Path, decoder: &Decoder) -> Survey {
 fn survey_source(source: &Source, decoder: &Decoder) -> Survey {
     let mut skipped = Vec::new();
     let clips = check(source, decoder, &mut |event| {
-        if let Event::Skipped { id, reason } = event {
+        if let Event::Skipped { id, reason, .. } = event {
             skipped.push(format!("{id}: {reason}"));
         }
     })?;
