@@ -4,6 +4,7 @@
 mod attention;
 mod python;
 mod step;
+mod timeline;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,6 +12,10 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
 use serde::Serialize;
+
+/// The one that `dsv` uses.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
@@ -22,6 +27,8 @@ enum Suite {
     Sweep,
     /// Whole training and sampling steps.
     Step,
+    /// When the copy engine's transfers run, beside attention, on two ranks.
+    Timeline,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
@@ -56,7 +63,7 @@ struct Arguments {
     /// Takes the median of three runs of attention, without criterion: for a profiler, or a rough look.
     #[arg(long)]
     quick: bool,
-    /// The folder for attention.json, attention.svg, step.json and criterion's samples.
+    /// The folder for each suite's JSON and chart, and criterion's samples.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
     /// How the program starts itself for one whole step's case, given as JSON.
@@ -85,11 +92,15 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if let Some(case) = &arguments.one_step_case {
         return step::run_here(&serde_json::from_str(case)?, out);
     }
+    if let Some(launch) = dsv_comm::Launch::from_environment()? {
+        return timeline::assist(&launch);
+    }
     let (mut kernels, mut steps) = (attention::cases(&arguments.suite), step::cases());
     kernels.retain(|case| arguments.wants(case));
     steps.retain(|case| arguments.suite.contains(&Suite::Step) && arguments.wants(case));
+    let timeline = arguments.suite.contains(&Suite::Timeline);
     ensure!(
-        !(kernels.is_empty() && steps.is_empty()),
+        timeline || !(kernels.is_empty() && steps.is_empty()),
         "no case has {:?} in its name",
         arguments.only
     );
@@ -104,6 +115,9 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     if !kernels.is_empty() {
         attention::run(&kernels, arguments)?;
+    }
+    if timeline {
+        timeline::run(out)?;
     }
     Ok(())
 }

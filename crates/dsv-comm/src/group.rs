@@ -7,6 +7,7 @@ use burn::tensor::Tensor;
 use dsv_planner::{Kind, Traffic};
 
 use crate::Error;
+use crate::cuda::Timeline;
 use crate::link::{Channel, Frame, Post};
 use crate::tensors::Form;
 use crate::transport::{Exchange, HostTransport, Transfer, Transport};
@@ -16,6 +17,7 @@ struct Endpoint {
     post: Arc<Post>,
     transport: Mutex<Box<dyn Transport>>,
     sent: Mutex<Traffic>,
+    timeline: Arc<Timeline>,
 }
 
 /// Some ranks of a run, as one of them sees it. A clone is cheap.
@@ -61,6 +63,7 @@ impl Group {
                 transport: Mutex::new(Box::new(HostTransport(post.clone()))),
                 post,
                 sent: Mutex::default(),
+                timeline: Arc::default(),
             }),
         }
     }
@@ -115,6 +118,10 @@ impl Group {
 
     pub(crate) fn post(&self) -> &Arc<Post> {
         &self.endpoint.post
+    }
+
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.endpoint.timeline
     }
 
     pub(crate) fn transport(&self) -> MutexGuard<'_, Box<dyn Transport>> {

@@ -51,6 +51,8 @@ mod world;
 pub use attention::attention;
 pub use context::{Context, ContextConfig};
 pub use cuda::CudaTransport;
+#[doc(hidden)]
+pub use cuda::{Activity, Span};
 pub use error::Error;
 pub use group::Group;
 pub use link::{Launch, Timeouts};

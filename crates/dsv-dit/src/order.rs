@@ -1,5 +1,7 @@
 //! Cuts a latent into tokens, ordered so that neighbours in the sequence are neighbours in the video.
 
+use rayon::prelude::*;
+
 use crate::{Error, PATCH};
 
 const MAX_TOKENS: usize = 1 << 21;
@@ -79,8 +81,8 @@ impl TokenOrder {
         self.check_len(latent)?;
         Ok(self
             .positions
-            .iter()
-            .flat_map(|&at| self.sources(at))
+            .par_iter()
+            .flat_map_iter(|&at| self.sources(at))
             .map(|at| latent[at])
             .collect())
     }

@@ -48,13 +48,15 @@ mod pattern;
 mod problem;
 mod scoring;
 mod selection;
+mod transfers;
 
 pub use attention::{Attended, Gradients, attention, backward, forward};
 #[doc(hidden)]
 pub use buffers::primitive;
 pub use error::Error;
-pub use memory::spare_memory;
+pub use memory::{ExactSizes, spare_memory};
 pub use path::KernelPath;
 pub use pattern::{Density, Pattern, Unit};
 pub use scoring::{MAX_PROXIES, Summary, attention_mass, critical_keys, select};
 pub use selection::Selection;
+pub use transfers::beside_transfers;

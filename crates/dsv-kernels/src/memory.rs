@@ -1,7 +1,11 @@
 //! What sparse attention needs of a device's memory, and what the device has left.
 
+use std::marker::PhantomData;
+
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
+use cubecl::MemoryAllocationMode;
+use cubecl::client::Client;
 
 use crate::{Density, Pattern, Unit};
 
@@ -20,6 +24,33 @@ pub fn spare_memory(device: &Device) -> Option<u64> {
                 .map_or(0, |usage| usage.bytes_in_use),
         ),
     )
+}
+
+/// While it lives, each tensor that this thread makes on a GPU gets a buffer of its own size, which
+/// is later used again for that size alone. CubeCL's usual pool searches all of its tensors on every
+/// allocation, which takes longer than the small kernels of a step do.
+#[doc(hidden)]
+pub struct ExactSizes(Client, PhantomData<*const ()>);
+
+impl ExactSizes {
+    /// `None` on the CPU.
+    pub fn begin(device: &Device) -> Option<Self> {
+        let device = device.clone().without_autodiff();
+        let DispatchDevice::Cube(cube) = device.as_dispatch() else {
+            return None;
+        };
+        let client = cube.client();
+        // SAFETY: modes nest, and the same thread ends this one when the value is dropped.
+        unsafe { client.allocation_mode(MemoryAllocationMode::Persistent) };
+        Some(Self(client, PhantomData))
+    }
+}
+
+impl Drop for ExactSizes {
+    fn drop(&mut self) {
+        // SAFETY: this ends the mode that `begin` started.
+        unsafe { self.0.allocation_mode(MemoryAllocationMode::Auto) };
+    }
 }
 
 impl Pattern {

@@ -52,7 +52,7 @@ impl Crop {
     /// The first latent frame, row and column.
     fn corner(&self, key: Key) -> [usize; 3] {
         let [from, to] = self.shapes;
-        [1, 2, 3].map(|axis| (key.bits(axis as u64) % (from[axis] - to[axis] + 1) as u64) as usize)
+        [1, 2, 3].map(|axis| key.below(axis as u64, from[axis] - to[axis] + 1))
     }
 
     pub fn of_latent(&self, latent: &[f32], key: Key) -> Vec<f32> {

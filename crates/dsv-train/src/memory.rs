@@ -146,14 +146,31 @@ impl Estimate {
     }
 }
 
-/// How many blocks keep their graph. Call it before the model is on the device.
-pub(crate) fn kept_blocks(
+/// How a step uses memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    /// The blocks before these last ones are recomputed.
+    pub kept_blocks: usize,
+    /// How many such steps would fit at once.
+    copies: f64,
+}
+
+impl Plan {
+    /// Whether there is room for [`dsv_kernels::ExactSizes`] with clips of so many `sizes`. Each size
+    /// then has its own buffers, and one share more allows for those that are idle at the peak.
+    pub fn has_room_for(self, sizes: usize) -> bool {
+        self.copies >= (sizes + 1) as f64
+    }
+}
+
+/// Call it before the model is on the device.
+pub(crate) fn plan(
     config: &Config,
     tokens: usize,
     found: &Found,
     ranks: &Ranks,
     report: &mut Report,
-) -> Result<usize, Error> {
+) -> Result<Plan, Error> {
     let figures = match LayerPath::of(&found.device) {
         LayerPath::Plain => STOCK,
         _ => Figures {
@@ -194,7 +211,10 @@ pub(crate) fn kept_blocks(
         "a step needs {text}; {kept} of {} blocks keep their graph",
         estimate.layers
     )));
-    Ok(kept)
+    Ok(Plan {
+        kept_blocks: kept,
+        copies: budget.map_or(1.0, |budget| budget / needed),
+    })
 }
 
 /// What Linux can still hand out, within a container's limit.

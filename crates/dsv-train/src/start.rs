@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
 use dsv_data::Dataset;
+use dsv_kernels::ExactSizes;
 use dsv_planner::Work;
 
 use crate::checkpoint::{Checkpoint, Progress};
@@ -107,7 +108,7 @@ fn load(
     let found = ranks.open(&config)?;
     let encoders = ranks.leader_first(|| Encoders::open(&config, &found.device, report))?;
     let tokens = encoders.tokens(config.data.size);
-    let kept_blocks = memory::kept_blocks(&config, tokens, &found, ranks, report)?;
+    let plan = memory::plan(&config, tokens, &found, ranks, report)?;
     let dataset = ranks.leader_first(|| {
         if checkpoint.is_none() {
             base::check(&config, report)?;
@@ -134,19 +135,22 @@ fn load(
 
     let averaging = config.train.ema > 0.0;
     let saved = checkpoint.as_ref().map(|saved| (saved, Weights::Raw));
-    let work = match kept_blocks < config.model.layers {
+    let work = match plan.kept_blocks < config.model.layers {
         true => Work::Train,
         false => Work::TrainWithoutRecomputing,
     };
+    // Weights and moments last, so they stay out of the pool that every step searches.
+    let _lasting = ExactSizes::begin(&found.device);
     let network = Network::new(config, encoders, (&found, ranks, work), saved, report)?;
     // A sequence that is too short to split is refused before there is a folder.
-    for size in BTreeSet::from_iter(
+    let sizes = BTreeSet::from_iter(
         dataset
             .train
             .iter()
             .chain(&dataset.held_out)
             .map(|it| network.encoders.trained_size(it)),
-    ) {
+    );
+    for &size in &sizes {
         network.view(&network.attention, size, network.config.train.batch)?;
     }
     let optimizer = match checkpoint {
@@ -158,7 +162,9 @@ fn load(
         network,
         optimizer,
         progress,
-        kept_blocks,
+        kept_blocks: plan.kept_blocks,
+        // What ranks exchange changes its size from step to step.
+        exact_sizes: ranks.count() == 1 && plan.has_room_for(sizes.len()),
     };
     Ok((learner, run, dataset))
 }

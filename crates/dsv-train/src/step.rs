@@ -23,6 +23,8 @@ pub(crate) struct Learner {
     pub progress: Progress,
     /// The blocks before these last ones are recomputed.
     pub kept_blocks: usize,
+    /// Whether steps run under [`dsv_kernels::ExactSizes`].
+    pub exact_sizes: bool,
 }
 
 /// A step whose gradients are known, and which has changed nothing yet.

@@ -7,6 +7,7 @@ use std::thread;
 use dsv_attention::{AttentionConfig, Mode, Stage};
 use dsv_comm::Context;
 use dsv_data::Dataset;
+use dsv_kernels::ExactSizes;
 
 use crate::loader::Loader;
 use crate::record::{Gallery, Records};
@@ -53,6 +54,9 @@ pub(crate) fn train(
             steps.clone(),
         );
         for step in steps {
+            let exact = learner
+                .exact_sizes
+                .then(|| ExactSizes::begin(&learner.network.device));
             let mut measured = match learner.measure(&loader, ranks) {
                 Err(error @ Error::Data(_)) if alone => {
                     return keeper.save(&learner).and(Err(error));
@@ -75,6 +79,7 @@ pub(crate) fn train(
                     eval::held_out_loss((network, &model), attention, clips, |_, _, _| Ok(()))
                         .map(|loss| metrics.held_out_loss = Some(loss));
             }
+            drop(exact);
             if !alone {
                 std::mem::replace(&mut evaluated, Ok(()))?;
             }

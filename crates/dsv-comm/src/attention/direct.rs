@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
-use dsv_kernels::{Attended, Selection};
+use dsv_kernels::{Attended, Selection, beside_transfers};
 use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, of_heads, part_gradients};
@@ -58,15 +58,12 @@ pub(super) fn attend(
         let parcels = parcels.collect::<Result<_, _>>()?;
         arriving.push(peers.send([Kind::Keys, Kind::Tail], parcels, &chunk.incoming)?);
     }
-    let near = attend_part(q.clone(), keys.clone(), local.as_ref())?;
+    let near = peers.beside(|| attend_part(q.clone(), keys.clone(), local.as_ref()))?;
     let (mut outputs, mut sums) = (Vec::new(), Vec::new());
     for (chunk, arriving) in chunks.iter_mut().zip(arriving) {
         chunk.received = peers.receive(arriving)?;
-        let far = attend_part(
-            chunk.of(&q),
-            chunk.keys(&peers.form),
-            chunk.selection.as_ref(),
-        )?;
+        let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
+        let far = peers.beside(|| attend_part(queries, keys, chunk.selection.as_ref()))?;
         let merged = merge(of_heads(&near, &chunk.heads), far);
         outputs.push(merged.output.cast(q.dtype()));
         sums.push(merged.log_sum_exp);
@@ -77,13 +74,11 @@ pub(super) fn attend(
     let pullback = move |gradient: Tensor<4>| {
         let (mut far_queries, mut returning) = (Vec::new(), Vec::new());
         for chunk in &chunks {
-            let (of_queries, of_keys) = part_gradients(
-                chunk.of(&q),
-                chunk.keys(&peers.form),
-                chunk.selection.as_ref(),
-                of_heads(&whole, &chunk.heads),
-                chunk.of(&gradient),
-            )?;
+            let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
+            let (whole, gradient) = (of_heads(&whole, &chunk.heads), chunk.of(&gradient));
+            let (of_queries, of_keys) = peers.beside(|| {
+                part_gradients(queries, keys, chunk.selection.as_ref(), whole, gradient)
+            })?;
             let counts = peers.ranks.iter().map(|&it| peers.lane.placement.count(it));
             let parts = of_keys.split_with_sizes(counts.collect(), 2);
             let parts = chunk.incoming.iter().zip(&parts);
@@ -94,13 +89,15 @@ pub(super) fn attend(
             returning.push(peers.send(kinds, parcels, &chunk.outgoing)?);
             far_queries.push(of_queries);
         }
-        let (of_queries, of_keys) = part_gradients(
-            q.clone(),
-            keys.clone(),
-            local.as_ref(),
-            whole.clone(),
-            gradient,
-        )?;
+        let (of_queries, of_keys) = peers.beside(|| {
+            part_gradients(
+                q.clone(),
+                keys.clone(),
+                local.as_ref(),
+                whole.clone(),
+                gradient,
+            )
+        })?;
         let mut totals = Vec::new();
         for (chunk, returning) in chunks.iter().zip(returning) {
             let mut total = chunk.of(&of_keys).cast(DType::F32);
@@ -136,6 +133,12 @@ impl Peers {
         ranks.sort_by_key(|&rank| rank == last);
         let form = Form::of(like);
         Self { lane, form, ranks }
+    }
+
+    /// Runs attention while parcels are on their way.
+    fn beside<T>(&self, attend: impl FnOnce() -> T) -> T {
+        let timeline = self.lane.group.timeline();
+        timeline.attention(&self.form.device, || beside_transfers(attend))
     }
 
     /// For each peer, what this rank wants of it and what it wants of this rank: a flag for each

@@ -2,7 +2,7 @@
 //! work. In the backward pass they go round again, and their gradients follow them home.
 
 use burn::tensor::{DType, Tensor};
-use dsv_kernels::{Attended, Selection};
+use dsv_kernels::{Attended, Selection, beside_transfers};
 use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, part_gradients};
@@ -77,7 +77,7 @@ impl Ring {
         let last = self.0.group.ranks() - 1;
         for step in 0..last {
             let next = self.pass_on(Kind::Keys, held.clone(), step)?;
-            visit(step, held)?;
+            beside_transfers(|| visit(step, held))?;
             held = arrived(next)?;
         }
         visit(last, held)

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use dsv_planner::Kind;
 
-use super::failed;
 use super::windows::{Copier, Pipe, Window};
+use super::{Activity, Timeline, failed};
 use crate::{Error, Group};
 
-const SLOTS: usize = 4;
-const SLOT_BYTES: usize = 4 << 20;
+const SLOTS: usize = 8;
+const SLOT_BYTES: usize = 8 << 20;
 
 /// A pipe to and a pipe from each peer on this host.
 pub(super) fn connect(
@@ -24,13 +24,13 @@ pub(super) fn connect(
 
     let (mut handles, mut own) = (vec![Vec::new(); all.ranks()], Vec::new());
     for peer in near {
-        let (engine, handle) = Engine::allocate(context)?;
+        let (engine, handle) = Engine::allocate(all, context)?;
         handles[peer] = handle.reserved.map(|byte| byte as u8).to_vec();
         own.push((peer, engine));
     }
     let handles = all.swap_bytes(Kind::Control, handles)?;
     let pipes = own.into_iter().map(|(peer, own)| {
-        let (theirs, post) = (Engine::open(context, &handles[peer])?, all.post());
+        let (theirs, post) = (Engine::open(all, context, &handles[peer])?, all.post());
         let to = Pipe::producer(post.clone(), peer, own.window, own);
         Ok((
             peer,
@@ -49,10 +49,11 @@ struct Engine {
     window: Window,
     /// Whether this process allocated the window.
     owned: bool,
+    timeline: Arc<Timeline>,
 }
 
 impl Engine {
-    fn new(stream: Arc<CudaStream>, address: u64, owned: bool) -> Self {
+    fn new(all: &Group, stream: Arc<CudaStream>, address: u64, owned: bool) -> Self {
         let window = Window {
             address,
             slots: SLOTS,
@@ -62,15 +63,20 @@ impl Engine {
             stream,
             window,
             owned,
+            timeline: all.timeline().clone(),
         }
     }
 
     /// The window is no part of CubeCL's pools, whose memory cannot be shared this way.
-    fn allocate(context: &Arc<CudaContext>) -> Result<(Self, sys::CUipcMemHandle), Error> {
+    fn allocate(
+        all: &Group,
+        context: &Arc<CudaContext>,
+    ) -> Result<(Self, sys::CUipcMemHandle), Error> {
         let stream = context.new_stream().map_err(failed("making a stream"))?;
         // SAFETY: the memory is read only after a copy has filled it.
         let address = unsafe { result::malloc_sync(SLOTS * SLOT_BYTES) };
         let engine = Self::new(
+            all,
             stream,
             address.map_err(failed("allocating a window"))?,
             true,
@@ -82,7 +88,7 @@ impl Engine {
         Ok((engine, handle))
     }
 
-    fn open(context: &Arc<CudaContext>, bytes: &[u8]) -> Result<Self, Error> {
+    fn open(all: &Group, context: &Arc<CudaContext>, bytes: &[u8]) -> Result<Self, Error> {
         let stream = context.new_stream().map_err(failed("making a stream"))?;
         let (mut handle, mut address) = (sys::CUipcMemHandle { reserved: [0; 64] }, 0);
         (handle.reserved.iter_mut().zip(bytes)).for_each(|(to, &byte)| *to = byte as _);
@@ -91,7 +97,7 @@ impl Engine {
         let opened = unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) };
         let doing = "opening a peer's window (without peer access between the GPUs, use NCCL)";
         opened.result().map_err(failed(doing))?;
-        Ok(Self::new(stream, address, false))
+        Ok(Self::new(all, stream, address, false))
     }
 }
 
@@ -101,10 +107,16 @@ impl Copier for Engine {
         context
             .bind_to_thread()
             .map_err(failed("binding the GPU"))?;
+        let activity = if self.owned {
+            Activity::Fill
+        } else {
+            Activity::Pull
+        };
         // SAFETY: the caller vouches for both ranges, and the copy ends before this returns.
-        unsafe { result::memcpy_dtod_async(to, from, len, self.stream.cu_stream()) }
-            .and_then(|()| self.stream.synchronize())
-            .map_err(failed("copying through a window"))
+        let enqueue =
+            || unsafe { result::memcpy_dtod_async(to, from, len, self.stream.cu_stream()) };
+        let copied = self.timeline.copy((activity, len), &self.stream, enqueue);
+        copied.map_err(failed("copying through a window"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tensors between GPUs without a stop in host memory. None of the CUDA calls here has run yet.
+//! Tensors between GPUs without a stop in host memory.
 //!
 //! CubeCL does not expose its stream, so an exchange starts with a fence on the host, runs on
 //! streams of its own beside later kernels, and is awaited on the host.
@@ -6,6 +6,7 @@
 mod ipc;
 mod nccl;
 mod sharing;
+mod timeline;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,8 @@ use burn_cubecl::kernel::into_contiguous;
 use cudarc::driver::CudaContext;
 use dsv_planner::Kind;
 use nccl::Nccl;
+pub(crate) use timeline::Timeline;
+pub use timeline::{Activity, Span};
 use windows::{Buffer, Pipe};
 
 use crate::transport::{Exchange, Transfer, Transport};
@@ -42,8 +45,6 @@ impl World {
     /// `device`. It may set NCCL's environment variables, so call it while no other thread runs
     /// foreign code. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
     /// what NCCL still has to deliver.
-    ///
-    /// **This has been compiled, but has not run on a GPU.**
     pub fn use_cuda(&self, device: &Device, transport: CudaTransport) -> Result<(), Error> {
         self.agree(&format!("transport = {transport:?}"))?;
         let open = || {

@@ -41,8 +41,8 @@ impl Nccl {
     pub fn new(all: &Group, context: &Arc<CudaContext>) -> Result<Self, Error> {
         // SAFETY: this only tries to load NCCL's library.
         if !unsafe { sys::is_culib_present() } {
-            let problem =
-                "libnccl was not found; install NCCL, or add its folder to LD_LIBRARY_PATH";
+            let problem = "libnccl.so was not found; install NCCL's development package, or put a \
+                           link of that name to libnccl.so.2 on LD_LIBRARY_PATH";
             return Err(Error::Device(problem.into()));
         }
         let stream = context.new_stream().map_err(failed("making a stream"))?;

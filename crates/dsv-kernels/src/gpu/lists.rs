@@ -94,8 +94,11 @@ impl Expanded {
             };
         };
         let (client, lines) = (&bits.client, problem.heads * per_head);
-        let [counts, order, offsets, entries] = [lines, lines, lines + 1, totals.entries.max(1)]
-            .map(|len| empty(bits, [len], DType::U32));
+        // Budgets drift, and a few sizes serve an allocator better than many.
+        let room = totals.entries.max(1);
+        let room = room.next_multiple_of((room / 32).next_power_of_two());
+        let [counts, mut order, offsets, entries] =
+            [lines, lines, lines + 1, room].map(|len| empty(bits, [len], DType::U32));
         let walk = |starts: &CubeTensor, out: &CubeTensor, write: bool| {
             if transposed {
                 launch!(
@@ -138,6 +141,20 @@ impl Expanded {
             long
         );
         walk(&offsets, &entries, true);
+        if transposed {
+            let sorted = empty(bits, [lines], DType::U32);
+            launch!(
+                sort_stretches,
+                client,
+                cubes_for(client, lines, LINE_CUBE),
+                LINE_CUBE,
+                buffer(&counts),
+                buffer(&order),
+                buffer(&sorted),
+                dims(problem)
+            );
+            order = sorted;
+        }
         Self {
             buffers: [order, offsets, entries],
             everything: 0,
@@ -225,6 +242,29 @@ fn list_bits(found: u32, first: u32, out: &mut [u32], start: u32) {
     for i in 0..found.count_ones() {
         out[(start + i) as usize] = first + rest.trailing_zeros();
         rest &= rest - 1;
+    }
+}
+
+/// The most lines that are sorted together; otherwise a stretch is as long as a head.
+const LONGEST_STRETCH: u32 = 4096;
+
+/// Sorts each stretch of `order` by head and then by falling length. Cubes that take lines of one
+/// length stay in step, and so share their loads.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn sort_stretches(counts: &[u32], order: &[u32], sorted: &mut [u32], dims: &Dims) {
+    let (place, lines) = (ABSOLUTE_POS as u32, dims.heads * dims.units);
+    if place < lines {
+        let stretch = min(dims.units, LONGEST_STRETCH);
+        let (line, first) = (order[place as usize], place - place % stretch);
+        let (start, own) = (line - line % dims.units, counts[line as usize]);
+        let mut turn = first;
+        for at in first..min(first + stretch, lines) {
+            let other = order[at as usize];
+            let count = counts[other as usize];
+            let longer = count > own || (count == own && other < line);
+            turn += u32::cast_from(other < start || (other < start + dims.units && longer));
+        }
+        sorted[turn as usize] = line;
     }
 }
 

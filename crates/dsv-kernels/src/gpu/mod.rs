@@ -157,7 +157,7 @@ impl Kernels for CubeBackend {
     }
 
     fn scores(queries: CubeTensor, keys: CubeTensor, scoring: Scoring) -> CubeTensor {
-        scoring::Scorer::new(queries, keys, scoring).scores()
+        scoring::Scorer::scores(queries, keys, scoring)
     }
 
     fn critical(queries: CubeTensor, keys: CubeTensor, mass: f32, scoring: Scoring) -> CubeTensor {

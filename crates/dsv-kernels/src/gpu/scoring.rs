@@ -53,15 +53,25 @@ impl Scorer {
         }
     }
 
-    pub fn scores(&self) -> CubeTensor {
-        let out = empty(&self.keys, [self.lines * self.sizes.units()], DType::F32);
+    /// Every line's scores. Where a line has too few units to occupy a cube, they are scored in pieces.
+    pub fn scores(queries: CubeTensor, keys: CubeTensor, whole: Scoring) -> CubeTensor {
+        let wanted = (CUBE as usize).div_ceil(whole.units()).next_power_of_two();
+        let pieces = wanted.min(whole.rows_per_unit);
+        let sizes = Scoring {
+            rows_per_unit: whole.rows_per_unit / pieces,
+            ..whole
+        };
+        let scorer = Self::new(queries, keys, sizes);
+        let out = empty(&scorer.keys, [scorer.lines * whole.units()], DType::F32);
         launch!(
             write_scores,
             &out.client,
-            self.count(),
+            scorer.count(),
             CUBE,
-            self.rows(),
-            buffer(&out)
+            scorer.rows(),
+            scorer.scratch(),
+            buffer(&out),
+            pieces as u32
         );
         out
     }
@@ -336,9 +346,17 @@ fn merge_over_cube(highest: &mut Array<f32>, sums: &mut Array<f32>, #[comptime] 
 }
 
 #[cube(launch_unchecked, create_dummy_kernel)]
-fn write_scores(rows: &Rows, scores: &mut [f32]) {
+fn write_scores(rows: &Rows, scratch: &mut [f32], scores: &mut [f32], pieces: u32) {
+    let (start, units) = (CUBE_POS_X * rows.units, rows.units.div_ceil(pieces));
     for line in range_stepped(CUBE_POS_X, rows.lines, CUBE_COUNT_X) {
-        rows.score(line, scores, line * rows.units);
+        rows.score(line, scratch, start);
+        for unit in range_stepped(UNIT_POS, units, CUBE_DIM) {
+            let mut mass = 0.0f32;
+            for piece in unit * pieces..min((unit + 1) * pieces, rows.units) {
+                mass += scratch[(start + piece) as usize];
+            }
+            scores[(line * units + unit) as usize] = mass;
+        }
     }
 }
 

@@ -67,6 +67,7 @@ impl<'a> Launch<'a> {
             inputs.q.client.properties().hardware.max_shared_memory_size,
         );
         let wave = multiprocessors(&inputs.q.client);
+        let wave = (wave - usize::from(crate::transfers::under_way())).max(1);
         Self {
             inputs,
             upstream,

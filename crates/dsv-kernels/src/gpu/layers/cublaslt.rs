@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::error::Error;
 use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -13,6 +12,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::client::Client;
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtMatmulDescAttributes_t as Attribute,
@@ -20,7 +20,7 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::linear::Product;
-use super::stream::SideStream;
+use super::stream::{Failure, SideStream};
 use crate::gpu::launch::empty;
 
 /// What NVIDIA advises for Hopper.
@@ -41,7 +41,9 @@ pub fn multiply(product: &Product) -> Option<CubeTensor> {
     let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
     let mut run = || match libraries.entry(device.index) {
         Entry::Occupied(known) => known.into_mut().multiply(product),
-        Entry::Vacant(new) => new.insert(Library::new(device.index)?).multiply(product),
+        Entry::Vacant(new) => new
+            .insert(Library::new(device.index, &product.a.client)?)
+            .multiply(product),
     };
     // A Burn operation has no way to return an error.
     run().unwrap_or_else(|error| panic!("a matrix product failed: {error}"))
@@ -66,15 +68,21 @@ struct Shapes {
     bias: bool,
 }
 
+#[derive(Clone, Copy)]
 struct Plan {
+    handle: sys::cublasLtHandle_t,
+    workspace: u64,
     description: sys::cublasLtMatmulDesc_t,
     layouts: [sys::cublasLtMatrixLayout_t; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
+// SAFETY: once made, a plan is used by CubeCL's thread alone. Threads may share the handle.
+unsafe impl Send for Plan {}
+
 impl Library {
-    fn new(index: usize) -> Result<Self, Box<dyn Error>> {
-        let side = SideStream::new(index)?;
+    fn new(index: usize, client: &Client) -> Result<Self, Failure> {
+        let side = SideStream::new(index, client)?;
         Ok(Self {
             handle: result::create_handle()?,
             workspace: side.stream().alloc_zeros::<u8>(WORKSPACE_BYTES)?.leak(),
@@ -83,7 +91,7 @@ impl Library {
         })
     }
 
-    fn multiply(&mut self, product: &Product) -> Result<Option<CubeTensor>, Box<dyn Error>> {
+    fn multiply(&mut self, product: &Product) -> Result<Option<CubeTensor>, Failure> {
         let Product { a, b, bias, .. } = *product;
         let [flip_a, flip_b] = product.transposed;
         let shape = [
@@ -96,19 +104,22 @@ impl Library {
             transposed: [flip_b, flip_a],
             bias: bias.is_some(),
         };
+        let plan = match self.plans.entry(shapes) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                self.side.stream().context().bind_to_thread()?;
+                *new.insert(Plan::new(self.handle, self.workspace, shapes)?)
+            }
+        };
+        let Some(plan) = plan else {
+            return Ok(None);
+        };
         let mut tensors = vec![b, a, &out];
         tensors.extend(bias);
-        let (handle, stream) = (self.handle, self.side.stream().cu_stream());
-        let done = self.side.run(&tensors, |addresses| {
-            let plan = match self.plans.entry(shapes) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Plan::new(handle, shapes, addresses.get(3))?),
-            };
-            let enqueue =
-                |plan: &Plan| plan.enqueue(handle, addresses, self.workspace, stream.cast());
-            plan.as_ref().map(enqueue).transpose()
-        })??;
-        Ok(done.map(|()| out))
+        self.side.submit(&tensors, move |stream, addresses| {
+            Ok(plan.enqueue(addresses, stream.cu_stream().cast())?)
+        })?;
+        Ok(Some(out))
     }
 }
 
@@ -126,8 +137,8 @@ impl Plan {
     /// The library's choice assumes addresses aligned to 256 bytes, as CubeCL's are.
     fn new(
         handle: sys::cublasLtHandle_t,
+        workspace: u64,
         shapes: Shapes,
-        bias: Option<&u64>,
     ) -> Result<Option<Self>, CublasError> {
         let description = result::create_matmul_desc(
             sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
@@ -136,17 +147,18 @@ impl Plan {
         let [first, second] = shapes.transposed.map(i32::from);
         describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &first)?;
         describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, &second)?;
-        if let Some(bias) = bias {
+        if shapes.bias {
             let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
             describe(
                 description,
                 Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE,
                 &epilogue,
             )?;
+            // Until the first call, only the alignment of the bias matters.
             describe(
                 description,
                 Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                bias,
+                &workspace,
             )?;
         }
         let [b, a, out] = shapes.matrices.map(|([rows, columns], dtype)| {
@@ -184,6 +196,8 @@ impl Plan {
         match found {
             Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) => Ok(None),
             found => Ok(Some(Self {
+                handle,
+                workspace,
                 description,
                 layouts,
                 algorithm: found?.algo,
@@ -192,13 +206,7 @@ impl Plan {
     }
 
     /// `addresses` are those of `b`, `a`, the result and any bias.
-    fn enqueue(
-        &self,
-        handle: sys::cublasLtHandle_t,
-        addresses: &[u64],
-        workspace: u64,
-        stream: sys::cudaStream_t,
-    ) -> Result<(), CublasError> {
+    fn enqueue(&self, addresses: &[u64], stream: sys::cudaStream_t) -> Result<(), CublasError> {
         if let Some(bias) = addresses.get(3) {
             describe(
                 self.description,
@@ -212,7 +220,7 @@ impl Plan {
         // CubeCL off their memory until the product is done.
         unsafe {
             result::matmul(
-                handle,
+                self.handle,
                 self.description,
                 (&raw const one).cast(),
                 (&raw const zero).cast(),
@@ -225,7 +233,7 @@ impl Plan {
                 out,
                 self.layouts[2],
                 &raw const self.algorithm,
-                workspace as *mut c_void,
+                self.workspace as *mut c_void,
                 WORKSPACE_BYTES,
                 stream,
             )

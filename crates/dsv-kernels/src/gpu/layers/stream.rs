@@ -4,67 +4,105 @@
 //! context, and a context can wait for an event, so the two meet on the device and the host runs
 //! ahead. With an older driver the host waits on both sides.
 
-use std::sync::Arc;
+use std::error::Error;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use burn::tensor::StreamId;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::client::Client;
 use cubecl::cuda::CudaRuntime;
+use cubecl::device_handle::DeviceHandle;
+use cubecl::server::ServerStorage;
 use cubecl_runtime::runtime::Runtime;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
+
+type Server = <CudaRuntime as Runtime>::Server;
+pub type Failure = Box<dyn Error + Send + Sync>;
 
 const CONTEXT_EVENTS_SINCE: i32 = 12_050;
 
 pub struct SideStream {
+    server: DeviceHandle<Server>,
+    lane: Arc<Lane>,
+}
+
+struct Lane {
     stream: Arc<CudaStream>,
     /// Marks the work before the library's, and the library's own.
     events: Option<[CudaEvent; 2]>,
+    /// The first failure that has not been reported.
+    failure: Mutex<Option<Failure>>,
 }
 
 impl SideStream {
     /// On the primary context of device `index`, which is the one that CubeCL uses.
-    pub fn new(index: usize) -> Result<Self, DriverError> {
+    pub fn new(index: usize, client: &Client) -> Result<Self, DriverError> {
         let (context, mut version) = (CudaContext::new(index)?, 0);
         // SAFETY: the call writes one integer.
         unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
         let events = [context.new_event(None)?, context.new_event(None)?];
         Ok(Self {
-            stream: context.new_stream()?,
-            events: (version >= CONTEXT_EVENTS_SINCE).then_some(events),
+            server: DeviceHandle::new(client.service_id().device),
+            lane: Arc::new(Lane {
+                stream: context.new_stream()?,
+                events: (version >= CONTEXT_EVENTS_SINCE).then_some(events),
+                failure: Mutex::default(),
+            }),
         })
     }
 
     pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
+        &self.lane.stream
     }
 
-    /// Gives `enqueue` the addresses of `tensors`. What it puts on the stream runs after all that
-    /// this thread has launched, and before all that it launches later.
-    pub fn run<T>(
+    /// Gives `enqueue` the stream and the addresses of `tensors`. What it puts there runs after all
+    /// that this thread has launched, and before all that it launches later.
+    ///
+    /// It is called on CubeCL's thread, in turn with the launches. Waiting for it would cost more
+    /// than a small product does, so its failure is the result of the next call.
+    pub fn submit(
         &self,
         tensors: &[&CubeTensor],
-        enqueue: impl FnOnce(&[u64]) -> T,
-    ) -> Result<T, Box<dyn std::error::Error>> {
-        type Server = <CudaRuntime as Runtime>::Server;
-        // Each call returns once CubeCL has handed its earlier launches to the driver.
-        let held = tensors
-            .iter()
-            .map(|x| x.client.get_resource::<Server>(x.handle.clone()));
-        let held = held.collect::<Result<Vec<_>, _>>()?;
-        let addresses: Vec<_> = held.iter().map(|it| it.resource().ptr).collect();
+        enqueue: impl FnOnce(&CudaStream, &[u64]) -> Result<(), Failure> + Send + 'static,
+    ) -> Result<(), Failure> {
+        if let Some(failure) = self.lane.failure().take() {
+            return Err(failure);
+        }
+        let bindings: Vec<_> = tensors.iter().map(|x| x.handle.clone().binding()).collect();
+        let lane = self.lane.clone();
+        self.server.submit(move |server| {
+            let run = || {
+                let find = |binding| server.get_resource(binding, StreamId::current());
+                let held: Vec<_> = bindings.into_iter().map(find).collect::<Result<_, _>>()?;
+                let addresses: Vec<_> = held.iter().map(|it| it.resource().ptr).collect();
+                lane.in_order(|| enqueue(&lane.stream, &addresses))
+            };
+            if let Err(failure) = run() {
+                lane.failure().get_or_insert(failure);
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Lane {
+    fn failure(&self) -> MutexGuard<'_, Option<Failure>> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn in_order(&self, enqueue: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
         let context = self.stream.context();
-        context.bind_to_thread()?;
         let Some([before, after]) = &self.events else {
             context.synchronize()?;
-            let result = enqueue(&addresses);
-            self.stream.synchronize()?;
-            return Ok(result);
+            enqueue()?;
+            return Ok(self.stream.synchronize()?);
         };
         // SAFETY: the context and its event live as long as `self`.
         unsafe { sys::cuCtxRecordEvent(context.cu_ctx(), before.cu_event()) }.result()?;
         self.stream.wait(before)?;
-        let result = enqueue(&addresses);
+        enqueue()?;
         after.record(&self.stream)?;
         // SAFETY: as above.
-        unsafe { sys::cuCtxWaitEvent(context.cu_ctx(), after.cu_event()) }.result()?;
-        Ok(result)
+        Ok(unsafe { sys::cuCtxWaitEvent(context.cu_ctx(), after.cu_event()) }.result()?)
     }
 }

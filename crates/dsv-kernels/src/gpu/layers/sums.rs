@@ -11,8 +11,10 @@ use crate::gpu::launch::{CUBE, buffer, empty, launch, multiprocessors};
 
 /// A cube sums this many quads of each row that it visits.
 const COLUMNS: u32 = 32;
-/// Rows that a cube reads at once.
-const ROWS: u32 = CUBE / COLUMNS;
+/// The same in the second pass, where narrow strips give more cubes something to do.
+const FINISHING_COLUMNS: u32 = 4;
+/// Rows that a cube reads, at least, before another joins in.
+const SHORTEST_SUM: usize = 64;
 /// Units that add up the values of a cube.
 const ADDERS: usize = 8;
 
@@ -48,14 +50,14 @@ pub fn team(client: &Client, rows: usize, beside: usize) -> usize {
 
 /// Sums `[groups, rows, width]` to f32 `[groups, 1, width]`.
 pub fn column_sums(x: &CubeTensor) -> CubeTensor {
-    finish(&partial_sums(x, None, None))
+    finish(&partial_sums(x, false, None))
 }
 
 /// Sums the few rows that a team of cubes left, `[groups, team, width]`.
 pub fn finish(partial: &CubeTensor) -> CubeTensor {
     match partial.shape()[1] {
         1 => partial.clone(),
-        _ => partial_sums(partial, Some(1), None),
+        _ => partial_sums(partial, true, None),
     }
 }
 
@@ -64,18 +66,18 @@ pub fn gate_gradients(d_output: &CubeTensor, y: &CubeTensor, gate: &CubeTensor) 
     let (shape @ [batch, tokens, width], gates) = (y.shape().dims(), gate.shape()[0]);
     let dy = empty(y, shape, y.dtype);
     let by_gate = view(d_output, [gates, batch * tokens / gates, width]);
-    let d_gate = finish(&partial_sums(&by_gate, None, Some([y, gate, &dy])));
+    let d_gate = finish(&partial_sums(&by_gate, false, Some([y, gate, &dy])));
     [dy, d_gate]
 }
 
-fn partial_sums(
-    x: &CubeTensor,
-    cubes: Option<usize>,
-    gated: Option<[&CubeTensor; 3]>,
-) -> CubeTensor {
+fn partial_sums(x: &CubeTensor, last: bool, gated: Option<[&CubeTensor; 3]>) -> CubeTensor {
     let ([groups, rows, width], client) = (x.shape().dims(), &x.client);
-    let strips = (width / 4).div_ceil(COLUMNS as usize);
-    let cubes = cubes.unwrap_or_else(|| team(client, rows / (8 * ROWS as usize), groups * strips));
+    let columns = if last { FINISHING_COLUMNS } else { COLUMNS };
+    let strips = (width / 4).div_ceil(columns as usize);
+    let cubes = match last {
+        true => 1,
+        false => team(client, rows / SHORTEST_SUM, groups * strips),
+    };
     let out = empty(x, [groups, cubes, width], DType::F32);
     let unused = empty(x, [4], x.dtype);
     let [y, gate, dy] = gated.unwrap_or([x, x, &unused]);
@@ -91,6 +93,7 @@ fn partial_sums(
         buffer(&out),
         rows as u32,
         width as u32 / 4,
+        columns,
         gated.is_some()
     ));
     out
@@ -106,13 +109,15 @@ fn sum_columns<F: Float>(
     out: &mut [Quad],
     rows: u32,
     quads: u32,
+    #[comptime] columns: u32,
     #[comptime] gated: bool,
 ) {
-    let (group, column) = (CUBE_POS_Z, CUBE_POS_X * COLUMNS + UNIT_POS % COLUMNS);
+    let at_once = comptime!(CUBE / columns);
+    let (group, column) = (CUBE_POS_Z, CUBE_POS_X * columns + UNIT_POS % columns);
     let mut sum = Quad::new(0.0f32);
     if column < quads {
-        let first = CUBE_POS_Y * ROWS + UNIT_POS / COLUMNS;
-        for row in range_stepped(first, rows, CUBE_COUNT_Y * ROWS) {
+        let first = CUBE_POS_Y * at_once + UNIT_POS / columns;
+        for row in range_stepped(first, rows, CUBE_COUNT_Y * at_once) {
             let at = ((group * rows + row) * quads + column) as usize;
             let value = Quad::cast_from(x[at]);
             if gated {
@@ -126,10 +131,10 @@ fn sum_columns<F: Float>(
     let mut sums = Shared::<[Quad]>::new_slice(comptime!(CUBE as usize));
     sums[UNIT_POS as usize] = sum;
     sync_cube();
-    if UNIT_POS < COLUMNS && column < quads {
+    if UNIT_POS < columns && column < quads {
         #[unroll]
-        for row in 1..ROWS {
-            sum += sums[(row * COLUMNS + UNIT_POS) as usize];
+        for row in 1..at_once {
+            sum += sums[(row * columns + UNIT_POS) as usize];
         }
         out[((group * CUBE_COUNT_Y + CUBE_POS_Y) * quads + column) as usize] = sum;
     }

@@ -1,0 +1,199 @@
+//! Scoring and exact top-k on tensor cores, for bf16 rows of 16 columns.
+//!
+//! A cube takes eight lines and stores no score at all: it computes them anew in each pass, one for
+//! the softmax denominators, three for a radix select and one to settle the last ties.
+
+mod scores;
+
+use burn::tensor::DType;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::ptx::{count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
+use super::tile::{lane, plane};
+use crate::gpu::launch::{CUBE, buffer, empty, launch, upload};
+use crate::gpu::top_k::first_ties;
+use crate::problem::Scoring;
+use scores::{Rows, RowsLaunch, own_line};
+
+/// Lines in a cube: as many as its planes, so that each plane can search one line's histogram.
+const LINES: u32 = 8;
+
+/// Scores are below 2, which leaves 30 bits: three digits of 10.
+const DIGIT_BITS: u32 = 10;
+const DIGITS: u32 = 1 << DIGIT_BITS;
+
+/// One more than the digits, so that equal digits of different lines fall in different banks.
+const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
+
+pub fn select_on_tensor_cores(
+    queries: CubeTensor,
+    keys: CubeTensor,
+    counts: &[u32],
+    words: usize,
+    sizes: Scoring,
+) -> CubeTensor {
+    let (queries, keys) = (into_contiguous(queries), into_contiguous(keys));
+    let [bits, tied] =
+        [(); 2].map(|()| empty(&keys, [sizes.heads * sizes.lines() * words], DType::I32));
+    let cubes = CubeCount::new_1d((sizes.heads * sizes.lines().div_ceil(LINES as usize)) as u32);
+    let rows = || {
+        RowsLaunch::new(
+            buffer(&queries),
+            buffer(&keys),
+            sizes.lines() as u32,
+            sizes.query_rows as u32,
+            sizes.key_rows as u32,
+            sizes.rows_per_unit as u32,
+            sizes.units() as u32,
+            sizes.last_weight,
+            sizes.scale * std::f32::consts::LOG2_E,
+            sizes.proxies,
+        )
+    };
+    launch!(
+        select_eight_lines,
+        &keys.client,
+        cubes,
+        CUBE,
+        rows(),
+        upload(&keys.client, counts),
+        buffer(&bits),
+        buffer(&tied),
+        words as u32
+    );
+    bits
+}
+
+#[cube]
+fn bin(histogram: u32, line: u32, digit: u32) -> u32 {
+    histogram + 4 * (line * HISTOGRAM_STRIDE + digit)
+}
+
+/// A plane finds the next digit of its line's threshold, and clears the line's histogram.
+#[cube]
+fn refine(histogram: u32, thresholds: &mut [u32], missing: &mut [u32], shift: u32) {
+    let (line, wanted) = (plane() as usize, missing[plane() as usize]);
+    let mut above = 0u32;
+    sync_plane();
+    for round in 0..DIGITS / 32 {
+        let digit = DIGITS - 1 - (round * 32 + lane());
+        let own = load_shared_word(bin(histogram, plane(), digit));
+        store_shared::<u32>(bin(histogram, plane(), digit), 0u32);
+        let through = above + plane_inclusive_sum(own);
+        if (through - own < wanted || digit == DIGITS - 1) && through >= wanted {
+            thresholds[line] |= digit << shift;
+            missing[line] = wanted - (through - own);
+        }
+        above = shuffle::<u32>(through, 31u32, "idx");
+    }
+}
+
+/// The bits that the eight lanes of one line hold, together.
+#[cube]
+fn join(bits: u32) -> u32 {
+    let mut word = bits << (lane() / 4);
+    #[unroll]
+    for bit in 2..5u32 {
+        word |= shuffle::<u32>(word, comptime!(1u32 << bit).runtime(), "bfly");
+    }
+    word
+}
+
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut [u32], words: u32) {
+    let histogram = reserve_shared(comptime!(4 * LINES * HISTOGRAM_STRIDE));
+    let mut thresholds = Shared::<[u32]>::new_slice(LINES as usize);
+    let mut missing = Shared::<[u32]>::new_slice(LINES as usize);
+    for i in range_stepped(UNIT_POS, LINES * HISTOGRAM_STRIDE, CUBE) {
+        store_shared::<u32>(histogram + 4 * i, 0u32);
+    }
+    if UNIT_POS < LINES {
+        thresholds[UNIT_POS as usize] = 0;
+        missing[UNIT_POS as usize] = counts[rows.head() as usize];
+    }
+    let proxies = rows.load_proxies();
+    let exponents = rows.exponents(&proxies);
+
+    // One loop for all passes, so that each sees the scores from the same instructions.
+    for pass in 0..4u32 {
+        let (counting, writing, known) = (pass < 3, pass >= 2, 30 - pass * DIGIT_BITS);
+        let next = known - min(known, DIGIT_BITS);
+        let mut cuts = Array::<u32>::new(2usize);
+        cuts[0] = thresholds[own_line(0usize) as usize];
+        cuts[1] = thresholds[own_line(1usize) as usize];
+        for round in 0..words.div_ceil(32 * LINES) {
+            // The last pass skips the words that the one before it left without a tie.
+            let first = 32 * LINES * round + plane();
+            let mut open = u32::cast_from(first + LINES * lane() < words);
+            if open != 0 && !counting {
+                open = 0;
+                #[unroll]
+                for line in 0..LINES {
+                    let last = min(rows.line(line), rows.lines - 1);
+                    open |= tied[((rows.head() * rows.lines + last) * words
+                        + first
+                        + LINES * lane()) as usize];
+                }
+            }
+            let mut remaining = plane_ballot(open != 0).extract(0usize);
+            while remaining != 0 {
+                let word = first + LINES * remaining.trailing_zeros();
+                remaining &= remaining - 1;
+                let scores = rows.scores(word, &proxies, &exponents);
+                #[unroll]
+                for side in 0..2usize {
+                    let (line, cut) = (own_line(side), cuts[side] >> known);
+                    let mut higher = 0u32;
+                    let mut equal = 0u32;
+                    #[unroll]
+                    for i in 0..4usize {
+                        let (score, bit) = (scores[2 * i + side], comptime!(1u32 << (8 * i)));
+                        let exists = 32 * word + lane() / 4 + comptime!(8 * i as u32) < rows.units;
+                        higher |= select(exists && score >> known > cut, bit, 0u32);
+                        equal |= select(exists && score >> known == cut, bit, 0u32);
+                        count_in_shared(
+                            bin(histogram, line, (score >> next) % DIGITS),
+                            counting && equal & bit != 0,
+                        );
+                    }
+                    if writing {
+                        let (all_higher, all_equal) = (join(higher), join(equal));
+                        if lane() < 4 && rows.line(line) < rows.lines {
+                            let place = ((rows.head() * rows.lines + rows.line(line)) * words
+                                + word) as usize;
+                            bits[place] = all_higher;
+                            tied[place] = all_equal;
+                        }
+                    }
+                }
+            }
+        }
+        sync_cube();
+        if counting {
+            refine(histogram, &mut thresholds, &mut missing, next);
+            sync_cube();
+        }
+    }
+
+    // Each plane adds the first of its line's ties.
+    if rows.line(plane()) < rows.lines {
+        let start = (rows.head() * rows.lines + rows.line(plane())) * words;
+        let mut left = missing[plane() as usize];
+        for round in 0..words.div_ceil(32) {
+            let word = 32 * round + lane();
+            let ties = select(
+                word < words,
+                tied[(start + min(word, words - 1)) as usize],
+                0u32,
+            );
+            let through = plane_inclusive_sum(ties.count_ones());
+            if ties != 0 {
+                bits[(start + word) as usize] |=
+                    first_ties(ties, left - min(left, through - ties.count_ones()));
+            }
+            left -= min(left, shuffle::<u32>(through, 31u32, "idx"));
+        }
+    }
+}

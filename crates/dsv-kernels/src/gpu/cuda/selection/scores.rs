@@ -1,0 +1,234 @@
+//! The scores of a cube's eight lines. Each product has 16 units as its rows and one proxy of each line
+//! as its columns, so a lane sums over proxies and over a unit's rows in its own registers.
+
+use cubecl::prelude::*;
+
+use super::{DIGIT_BITS, LINES};
+use crate::gpu::cuda::ptx::{Words, exp2, log2, mma_values, shuffle};
+use crate::gpu::cuda::tile::{lane, plane};
+use crate::gpu::dims::LOWEST;
+use crate::gpu::scoring::filled;
+
+const HIGHEST_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
+
+/// Four of a row's values. Products do not care in which order the columns come.
+type Quarter = Vector<u32, Const<2>>;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Rows {
+    queries: Box<[Quarter]>,
+    keys: Box<[Quarter]>,
+    /// Lines in a head.
+    pub lines: u32,
+    query_rows: u32,
+    key_rows: u32,
+    rows_per_unit: u32,
+    pub units: u32,
+    last_weight: f32,
+    /// The scale of the products, times log2(e).
+    rate: f32,
+    #[cube(comptime)]
+    proxies: usize,
+}
+
+/// What a lane holds of one row from each of 32 units: the units `lane / 4 + 8 * i`.
+#[derive(CubeType)]
+struct Keys {
+    /// Left operands for `i` of 0 and 1, and of 2 and 3.
+    operands: Array<Words>,
+    /// 0 for a row that does not exist.
+    weights: Array<f32>,
+}
+
+#[cube]
+impl Keys {
+    /// The products with one proxy: entry `2 * i + side` is for the lane's line `side`.
+    fn logits(&self, proxy: Quarter) -> Array<f32> {
+        let mut logits = Array::<f32>::new(8usize);
+        #[unroll]
+        for half in 0..2usize {
+            let products = mma_values(self.operands[half], proxy);
+            #[unroll]
+            for i in 0..4usize {
+                logits[4 * half + i] = products.extract(i);
+            }
+        }
+        logits
+    }
+}
+
+/// Which of the cube's lines a lane's results for `side` belong to.
+#[cube]
+pub fn own_line(#[comptime] side: usize) -> u32 {
+    lane() % 4 * 2 + comptime!(side as u32)
+}
+
+#[cube]
+impl Rows {
+    pub fn head(&self) -> u32 {
+        CUBE_POS_X / self.lines.div_ceil(LINES)
+    }
+
+    /// The cube's `index`-th line within its head. It may lie past the end.
+    pub fn line(&self, index: u32) -> u32 {
+        CUBE_POS_X % self.lines.div_ceil(LINES) * LINES + index
+    }
+
+    /// A right operand for each proxy.
+    pub fn load_proxies(&self) -> Array<Quarter> {
+        let mut proxies = Array::<Quarter>::new(self.proxies);
+        #[unroll]
+        for proxy in 0..self.proxies {
+            let row = min(
+                self.line(lane() / 4) * self.proxies as u32 + proxy as u32,
+                self.query_rows - 1,
+            );
+            proxies[proxy] =
+                self.queries[((self.head() * self.query_rows + row) * 4 + lane() % 4) as usize];
+        }
+        proxies
+    }
+
+    /// The `part`-th row of each unit in the bitmap's `word`.
+    fn load_keys(&self, word: u32, part: u32) -> Keys {
+        let mut operands = Array::<Words>::new(2usize);
+        let mut weights = Array::<f32>::new(4usize);
+        #[unroll]
+        for half in 0..2usize {
+            let mut operand = Words::empty();
+            #[unroll]
+            for i in 0..2usize {
+                let (row, last) = (
+                    (32 * word + lane() / 4 + comptime!(8 * (2 * half + i) as u32))
+                        * self.rows_per_unit
+                        + part,
+                    self.key_rows - 1,
+                );
+                let values = self.keys
+                    [((self.head() * self.key_rows + min(row, last)) * 4 + lane() % 4) as usize];
+                operand.insert(i, values.extract(0usize));
+                operand.insert(comptime!(i + 2), values.extract(1usize));
+                weights[2 * half + i] = select(
+                    row < last,
+                    1.0f32,
+                    select(row == last, self.last_weight, 0.0f32),
+                );
+            }
+            operands[half] = operand;
+        }
+        Keys { operands, weights }
+    }
+
+    /// For each proxy and side, the log of the softmax's denominator times the line's proxies; huge
+    /// for a proxy that does not exist. The whole cube calls this together.
+    pub fn exponents(&self, proxies: &Array<Quarter>) -> Array<f32> {
+        let count = comptime!(2 * self.proxies);
+        let mut highest = filled(f32::new(LOWEST), count);
+        let mut sums = filled(0.0f32, count);
+        for word in range_stepped(plane(), self.units.div_ceil(32), LINES) {
+            for part in 0..self.rows_per_unit {
+                let keys = self.load_keys(word, part);
+                #[unroll]
+                for proxy in 0..self.proxies {
+                    let logits = keys.logits(proxies[proxy]);
+                    #[unroll]
+                    for side in 0..2usize {
+                        let state = comptime!(2 * proxy + side);
+                        let largest = max(
+                            max(logits[side], logits[side + 2]),
+                            max(logits[side + 4], logits[side + 6]),
+                        );
+                        let top = max(highest[state], largest * self.rate);
+                        sums[state] *= exp2(highest[state] - top);
+                        highest[state] = top;
+                        #[unroll]
+                        for i in 0..4usize {
+                            sums[state] +=
+                                keys.weights[i] * exp2(fma(logits[2 * i + side], self.rate, -top));
+                        }
+                    }
+                }
+            }
+        }
+
+        // Each plane's logs meet in shared memory.
+        let mut logs = Shared::<[f32]>::new_slice(comptime!(count * 4 * LINES as usize));
+        #[unroll]
+        for state in 0..count {
+            let mut log = max(highest[state] + log2(sums[state]), f32::new(LOWEST));
+            #[unroll]
+            for bit in 2..5u32 {
+                log = log_sum(
+                    log,
+                    shuffle::<f32>(log, comptime!(1u32 << bit).runtime(), "bfly"),
+                );
+            }
+            if lane() < 4 {
+                logs[(state * 4 + lane() as usize) * LINES as usize + plane() as usize] = log;
+            }
+        }
+        sync_cube();
+        let mut exponents = Array::<f32>::new(count);
+        #[unroll]
+        for state in 0..count {
+            let mut log =
+                logs[(state * 4 + lane() as usize % 4) * LINES as usize + lane() as usize / 4];
+            #[unroll]
+            for bit in 2..5u32 {
+                log = log_sum(
+                    log,
+                    shuffle::<f32>(log, comptime!(1u32 << bit).runtime(), "bfly"),
+                );
+            }
+            let first = min(
+                self.line(own_line(comptime!(state % 2))) * self.proxies as u32,
+                self.query_rows,
+            );
+            let present = min(self.query_rows - first, self.proxies as u32);
+            exponents[state] = select(
+                present > comptime!(state as u32 / 2),
+                log + log2(f32::cast_from(present)),
+                -LOWEST,
+            );
+        }
+        exponents
+    }
+
+    /// The bits of the lane's eight scores among the units of `word`, ordered as [`Keys::logits`].
+    pub fn scores(
+        &self,
+        word: u32,
+        proxies: &Array<Quarter>,
+        exponents: &Array<f32>,
+    ) -> Array<u32> {
+        let mut scores = filled(0.0f32, 8usize);
+        for part in 0..self.rows_per_unit {
+            let keys = self.load_keys(word, part);
+            let mut masses = filled(0.0f32, 8usize);
+            #[unroll]
+            for proxy in 0..self.proxies {
+                let logits = keys.logits(proxies[proxy]);
+                #[unroll]
+                for i in 0..8usize {
+                    masses[i] += exp2(fma(logits[i], self.rate, -exponents[2 * proxy + i % 2]));
+                }
+            }
+            #[unroll]
+            for i in 0..8usize {
+                scores[i] = fma(masses[i], keys.weights[i / 2], scores[i]);
+            }
+        }
+        let mut bits = Array::<u32>::new(8usize);
+        #[unroll]
+        for i in 0..8usize {
+            bits[i] = min(u32::reinterpret(scores[i]), HIGHEST_SCORE);
+        }
+        bits
+    }
+}
+
+/// log2(2^a + 2^b)
+#[cube]
+fn log_sum(a: f32, b: f32) -> f32 {
+    max(a, b) + log2(1.0 + exp2(-(a - b).abs()))
+}
