@@ -69,6 +69,9 @@ struct Arguments {
     /// How the program starts itself for one whole step's case, given as JSON.
     #[arg(long, hide = true)]
     one_step_case: Option<String>,
+    /// How it starts itself as the timeline's other rank.
+    #[arg(long, hide = true)]
+    timeline_peer: bool,
 }
 
 impl Arguments {
@@ -92,8 +95,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if let Some(case) = &arguments.one_step_case {
         return step::run_here(&serde_json::from_str(case)?, out);
     }
-    if let Some(launch) = dsv_comm::Launch::from_environment()? {
-        return timeline::assist(&launch);
+    if arguments.timeline_peer {
+        return timeline::assist();
     }
     let (mut kernels, mut steps) = (attention::cases(&arguments.suite), step::cases());
     kernels.retain(|case| arguments.wants(case));

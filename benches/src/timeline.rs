@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use anyhow::Context;
 use burn::tensor::{DType, Device, DeviceType, Distribution, Tensor};
 use dsv_comm::{Activity, CudaTransport, Launch, Span, Timeouts, World};
 use dsv_kernels::layers::backward_from;
@@ -27,9 +28,12 @@ const ROWS: [(Activity, &str, RGBColor); 3] = [
 /// Rank 0.
 pub fn run(out: &Path) -> anyhow::Result<()> {
     let program = std::env::current_exe()?;
-    let spans = record(&World::spawn(RANKS, Timeouts::default(), |_| {
-        Command::new(&program)
-    })?)?;
+    let peer = |_| {
+        let mut command = Command::new(&program);
+        command.arg("--timeline-peer");
+        command
+    };
+    let spans = record(&World::spawn(RANKS, Timeouts::default(), peer)?)?;
     println!("| Copies | MB | Begun and ended within one call of attention |\n|---|---|---|");
     for (activity, name, _) in &ROWS[..2] {
         let [all, hidden] = bytes(&spans, *activity).map(|bytes| bytes as f64);
@@ -45,8 +49,9 @@ pub fn run(out: &Path) -> anyhow::Result<()> {
 }
 
 /// Any other rank.
-pub fn assist(launch: &Launch) -> anyhow::Result<()> {
-    record(&World::join(launch, Timeouts::default())?).map(drop)
+pub fn assist() -> anyhow::Result<()> {
+    let launch = Launch::from_environment()?.context("rank 0 did not start this process")?;
+    record(&World::join(&launch, Timeouts::default())?).map(drop)
 }
 
 /// A forward and a backward pass under direct routing, after two that compile the kernels.
