@@ -13,10 +13,6 @@ use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
 use serde::Serialize;
 
-/// The one that `dsv` uses.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
     /// Attention with tiles, single keys and all keys, at 32,768 and 131,072 tokens.

@@ -14,10 +14,6 @@ use std::sync::Once;
 
 use clap::Parser;
 
-/// A GPU launch allocates on one thread what another frees, and glibc's allocator is slow at that.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
     if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
         // Without a desktop session, Mesa's device-selection layer prints Wayland errors.
