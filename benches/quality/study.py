@@ -1,4 +1,4 @@
-"""Trains dense, sparse and windowed arms from one stage 1, and compares their quality and time.
+"""Trains dense, sparse and windowed arms from one start, and compares their quality and time.
 
 Arguments that this script does not know go to `dsv train`. A study that was stopped goes on when it
 is started again. It prints a table, and writes study.json and one report for each seed to --out.
@@ -6,19 +6,20 @@ is started again. It prints a table, and writes study.json and one report for ea
 
 import argparse
 import json
-import math
 import shutil
-import statistics
 import subprocess
-import tomllib
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+import runs
+from runs import Json
+
 PAPER = ["--set", "attention.predictor.loss=cosine"]
 COLUMNS = {
     "seed": "",
     "arm": "",
+    "switch": "",
     "density": ".3f",
     "held_out_loss": ".4f",
     "over_dense": "+.2%",
@@ -26,7 +27,6 @@ COLUMNS = {
     "seconds_to_dense_loss": ".0f",
     "skill": ".3f",
     "pooled_skill": ".3f",
-    "predictor_seconds": ".4f",
     "frechet_frames": ".1f",
     "frechet_changes": ".1f",
     "psnr": ".1f",
@@ -34,86 +34,103 @@ COLUMNS = {
 }
 
 
-def metrics(run: Path) -> list[Json]:
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def sparse_density(run: Path) -> float:
-    return statistics.fmean([step["density"] for step in metrics(run) if step["stage"] == 2] or [1.0])
-
-
-def window_density(sparse: Path) -> float:
-    """That of the sparse arm, rounded up to whole tiles so that the baseline never has fewer keys."""
-    if not (sparse / "keys.json").exists():
-        return sparse_density(sparse)
-    unit = tomllib.loads((sparse / "run.toml").read_text())["attention"]["unit"]
-    tokens = len(json.loads((sparse / "keys.json").read_text())["order"])
-    units = math.ceil(tokens / {"key": 1, "tile64": 64, "tile128": 128}[unit])
-    return math.ceil(sparse_density(sparse) * units) / units
-
-
-def seconds_to(loss: float, steps: list[Json]) -> float | None:
-    """The training time up to the first held-out loss that is as low."""
-    seconds = 0.0
-    for step in steps:
-        seconds += step["seconds"]
-        if step.get("held_out_loss", float("inf")) <= loss:
-            return seconds
-    return None
-
-
 class Study:
     def __init__(self, arguments: argparse.Namespace, flags: list[str]) -> None:
         self.arguments, self.flags = arguments, flags
+        self.slots = threading.Semaphore(arguments.jobs)
+        # Runs that share a device slow each other.
+        self.timed = arguments.jobs == 1
 
     def dsv(self, *words: object) -> str:
         command = [self.arguments.dsv, *map(str, words)]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        with self.slots:
+            return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def train(self, run: Path, steps: int, *flags: object) -> Path:
         self.dsv("train", *flags, "--out", run, "--resume", "--steps", steps, "--device", self.arguments.device)
         return run
 
-    def stage_1(self, run: Path, seed: int, *flags: str) -> Path:
-        dense, decay = self.arguments.dense_steps, f"train.decay_steps={self.arguments.steps}"
-        return self.train(run, dense, *self.flags, *flags, "--seed", seed, "--dense-steps", dense, "--set", decay)
+    def start(self, run: Path, seed: int, *flags: str) -> Path:
+        """The dense steps that the arms share. Stage 1 may end by itself between them and half way."""
+        shared, steps = self.arguments.shared_steps, self.arguments.steps
+        settings = {
+            "attention.min_dense_steps": shared,
+            "attention.max_dense_steps": steps // 2,
+            "train.decay_steps": steps,
+        }
+        bounds = (f"--set={key}={value}" for key, value in settings.items())
+        return self.train(run, shared, *self.flags, *flags, "--seed", seed, *bounds)
 
     def arm(self, start: Path, name: str, *flags: object) -> Path:
-        run = start.with_name(name)
-        if not run.exists():
-            shutil.copytree(start, run.with_suffix(".copying"), dirs_exist_ok=True).rename(run)
-        return self.train(run, self.arguments.steps, *flags)
+        return self.train(branch(start, name), self.arguments.steps, *flags)
 
-    def row(self, run: Path, seed: int, dense: Path | None) -> Json:
-        """Without a `dense` run to compare with, only the predictors are of interest."""
-        count = self.arguments.samples if dense else 0
-        found = json.loads(self.dsv("eval", run, "--json", "--samples", count, "--device", self.arguments.device))
-        steps = metrics(run)
-        row = {"seed": seed, "arm": run.name, "skill": found["skill"], "pooled_skill": found["pooled_skill"]}
-        if dense is None:
-            costs = [step["parts"]["predictor"] for step in steps if "parts" in step]
-            return row | {"predictor_seconds": statistics.fmean(costs) if costs else None}
-        loss, goal = found["held_out_loss"], metrics(dense)[-1]["held_out_loss"]
-        row |= {"density": sparse_density(run), "held_out_loss": loss, "over_dense": loss / goal - 1}
-        row |= {"seconds": sum(step["seconds"] for step in steps), "seconds_to_dense_loss": seconds_to(goal, steps)}
+    def catch_up(self, sparse: Path, dense: Path) -> float | None:
+        """Trains a copy on, at the last learning rate, until it has dense's loss or has used dense's time."""
+        run, goal, steps = sparse, runs.final_loss(dense), self.arguments.steps
+        limit = runs.dense_seconds(dense, self.arguments.shared_steps)
+        while runs.seconds_to(goal, run) is None and runs.seconds(run) < limit:
+            run, steps = branch(sparse, "sparse-longer"), steps + max(1, self.arguments.steps // 10)
+            if steps > runs.metrics(run)[-1]["step"]:
+                self.train(run, steps)
+        return runs.seconds_to(goal, run)
+
+    def row(self, run: Path, seed: int, dense: Path) -> Json:
+        loss = runs.final_loss(run)
+        row = {"seed": seed, "arm": run.name, "switch": runs.switch(run), "density": runs.sparse_density(run)}
+        row |= {"held_out_loss": loss, "over_dense": loss / runs.final_loss(dense) - 1}
+        if self.timed:
+            shared = self.arguments.shared_steps
+            row["seconds"] = runs.dense_seconds(run, shared) if run == dense else runs.seconds(run)
+            if run.name == "sparse":
+                row["seconds_to_dense_loss"] = self.catch_up(run, dense)
+        if run.name in ("sparse", "paper") or self.arguments.samples:
+            row |= self.evaluation(run)
+        return row
+
+    def evaluation(self, run: Path) -> Json:
+        flags = "--json", "--samples", self.arguments.samples, "--device", self.arguments.device
+        (run / "eval.json").write_text(text := self.dsv("eval", run, *flags))
+        found = json.loads(text)
+        row = {name: found[name] for name in ("skill", "pooled_skill")}
         if samples := found["samples"]:
             row |= {name: samples["own"][name] for name in ("frechet_frames", "frechet_changes")}
-            if samples["dense"]:
-                speedup = samples["dense"]["seconds"] / samples["own"]["seconds"]
-                row |= {"psnr": samples["psnr"], "sampling_speedup": speedup, "dense_samples": samples["dense"]}
+            row["psnr"] = samples["psnr"]
+            if samples["dense"] and self.timed:
+                row["sampling_speedup"] = samples["dense"]["seconds"] / samples["own"]["seconds"]
         return row
 
     def of_seed(self, seed: int) -> list[Json]:
-        folder = self.arguments.out / f"seed-{seed}"
-        start = self.stage_1(folder / "stage-1", seed)
-        dense = self.arm(start, "dense", "--attention", "dense")
-        sparse = self.arm(start, "sparse")
-        window = self.arm(start, "window", "--attention", "window", "--density", window_density(sparse))
-        self.dsv("report", dense, sparse, window, "--out", folder / "report.html")
-        rows = [self.row(run, seed, dense) for run in (dense, sparse, window)] + [self.row(start, seed, None)]
-        if seed == self.arguments.seeds[0]:
-            rows.append(self.row(self.stage_1(folder / "stage-1-paper", seed, *PAPER), seed, None))
+        folder, others = self.arguments.out / f"seed-{seed}", self.arguments.baselines
+        with ThreadPoolExecutor(len(others) + 3) as pool:
+            paper = None
+            if "paper" in others and seed == self.arguments.seeds[0]:
+                paper = pool.submit(self.start, folder / "start-paper", seed, *PAPER)
+            start = self.start(folder / "start", seed)
+            dense = pool.submit(self.arm, start, "dense", "--attention", "dense")
+            sparse = branch(start, "sparse")
+            training = pool.submit(self.train, sparse, self.arguments.steps)
+            # The baselines leave stage 1 when the sparse arm does.
+            while wait([training], timeout=2).not_done and not (self.arguments.jobs > 1 and runs.switch(sparse)):
+                pass
+            if training.done():
+                training.result()
+            later, then = [], ("--dense-steps", runs.switch(sparse))
+            if "window" in others:
+                window = "--attention", "window", "--density", self.arguments.window_density
+                later.append(pool.submit(self.arm, start, "window", *then, *window))
+            if paper:
+                later.append(pool.submit(self.arm, paper.result(), "paper", *then))
+            rows = [self.row(run, seed, dense.result()) for run in (training.result(), dense.result())]
+            rows += [self.row(arm.result(), seed, dense.result()) for arm in later]
+        self.dsv("report", dense.result(), sparse, *(arm.result() for arm in later), "--out", folder / "report.html")
         return rows
+
+
+def branch(start: Path, name: str) -> Path:
+    run = start.with_name(name)
+    if not run.exists():
+        shutil.copytree(start, run.with_suffix(".copying"), dirs_exist_ok=True).rename(run)
+    return run
 
 
 def main() -> None:
@@ -122,17 +139,22 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--dense-steps", type=int, default=1000)
+    parser.add_argument("--shared-steps", type=int, default=800, help="dense steps before the arms part")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--samples", type=int, default=24, help="videos for each Fréchet distance; 0 for none")
+    parser.add_argument("--baselines", nargs="*", choices=["window", "paper"], default=["window", "paper"])
+    parser.add_argument("--window-density", type=float, default=9 / 64, help="at least the sparse arm's density")
+    parser.add_argument("--samples", type=int, default=0, help="videos for each Fréchet distance")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once; with several, no time is reported")
     arguments, flags = parser.parse_known_args()
-    if not 0 < arguments.dense_steps < arguments.steps:
-        parser.error("both stages need a step: --dense-steps must lie between 0 and --steps")
-    study, rows = Study(arguments, flags), []
+    if not 0 < arguments.shared_steps <= arguments.steps // 2:
+        parser.error("--shared-steps must be from 1 to half of --steps")
+    if arguments.jobs < 1:
+        parser.error("--jobs is at least 1")
+    study = Study(arguments, flags)
     try:
-        for seed in arguments.seeds:
-            rows += study.of_seed(seed)
-            (arguments.out / "study.json").write_text(json.dumps({"version": 1, "rows": rows}, indent=1))
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            rows = [row for found in pool.map(study.of_seed, arguments.seeds) for row in found]
+        (arguments.out / "study.json").write_text(json.dumps({"version": 1, "rows": rows}, indent=1))
     except (subprocess.CalledProcessError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")

@@ -2,9 +2,11 @@
 //! runs on a host without cargo or this checkout.
 
 mod attention;
+mod predictors;
 mod python;
 mod step;
 mod timeline;
+mod timing;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -21,6 +23,8 @@ enum Suite {
     Variants,
     /// Tiles from 4,096 to 524,288 tokens, and from density 0.02 to 1.
     Sweep,
+    /// What selecting and learning cost with each kind of predictor, and with none.
+    Predictors,
     /// Whole training and sampling steps.
     Step,
     /// When the copy engine's transfers run, beside attention, on two ranks.
@@ -97,9 +101,10 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (mut kernels, mut steps) = (attention::cases(&arguments.suite), step::cases());
     kernels.retain(|case| arguments.wants(case));
     steps.retain(|case| arguments.suite.contains(&Suite::Step) && arguments.wants(case));
-    let timeline = arguments.suite.contains(&Suite::Timeline);
+    let [predictors, timeline] =
+        [Suite::Predictors, Suite::Timeline].map(|suite| arguments.suite.contains(&suite));
     ensure!(
-        timeline || !(kernels.is_empty() && steps.is_empty()),
+        predictors || timeline || !(kernels.is_empty() && steps.is_empty()),
         "no case has {:?} in its name",
         arguments.only
     );
@@ -114,6 +119,9 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     if !kernels.is_empty() {
         attention::run(&kernels, arguments)?;
+    }
+    if predictors {
+        predictors::run(arguments)?;
     }
     if timeline {
         timeline::run(out)?;

@@ -75,7 +75,7 @@ pub fn cases(suites: &[Suite]) -> Vec<Case> {
                     (Mma, 0.1),
                 ],
             ),
-            Suite::Step | Suite::Timeline => {}
+            Suite::Predictors | Suite::Step | Suite::Timeline => {}
             Suite::Sweep => {
                 add(&[4096, 8192, 16_384, 32_768], &[(Tiles, 0.1), (Dense, 1.0)]);
                 add(&[52_224, 131_072, 524_288], &[(Tiles, 0.1)]);

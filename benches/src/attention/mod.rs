@@ -4,7 +4,6 @@ mod case;
 mod chart;
 mod peers;
 mod report;
-mod timing;
 mod workload;
 
 use anyhow::Context;
@@ -14,12 +13,13 @@ pub use case::{Case, cases};
 use report::Report;
 
 use crate::Arguments;
+use crate::timing::Timer;
 
 pub fn run(cases: &[Case], arguments: &Arguments) -> anyhow::Result<()> {
     let (device, out) = (Device::cuda(0), &arguments.out);
     // The peers go first, so that they have the whole of the device's memory.
     let peers = peers::time(&arguments.python, &arguments.peers, cases)?;
-    let mut timer = timing::Timer::new(&device, &out.join("criterion"), arguments.quick);
+    let mut timer = Timer::new(&device, &out.join("criterion"), arguments.quick);
     let mut report = Report::new(&device, peers.versions.clone());
     for case in cases {
         let measured =

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::ensure;
 use burn::tensor::{DType, Device, Distribution, Tensor};
+use dsv_kernels::layers::backward_from;
 use dsv_kernels::{Density, KernelPath, Pattern, Selection, Unit};
 use dsv_predictor::PredictorConfig;
 use dsv_random::Key;
 use serde::Serialize;
 
 use super::case::{Case, HEAD_DIM, HEADS, Kind};
-use super::timing::Timer;
-use dsv_kernels::layers::backward_from;
+use crate::timing::Timer;
 
 const POPULAR_TILES: usize = 4;
 

@@ -38,10 +38,19 @@ pub struct FlowSample {
 impl FlowSample {
     /// Mixes `latent` with the noise that `key` names.
     pub fn new(latent: &[f32], order: &TokenOrder, time: f32, key: Key) -> Result<Self, Error> {
-        let pairs = order.to_tokens(latent)?.into_iter().zip(noise(order, key));
-        let (noisy, velocity) = pairs
-            .map(|(clean, noise)| (clean + time * (noise - clean), noise - clean))
-            .unzip();
+        order.check_len(latent)?;
+        let (mut noisy, mut velocity) = (vec![0.0; latent.len()], vec![0.0; latent.len()]);
+        let width = order.token_shape()[1];
+        let tokens = noisy
+            .par_chunks_mut(width)
+            .zip(velocity.par_chunks_mut(width))
+            .zip(order.positions());
+        tokens.for_each(|((noisy, velocity), &position)| {
+            for (column, at) in order.sources(position).enumerate() {
+                velocity[column] = key.normal(at as u64) - latent[at];
+                noisy[column] = latent[at] + time * velocity[column];
+            }
+        });
         Ok(Self { noisy, velocity })
     }
 }

@@ -1,8 +1,8 @@
-//! The CubeCL buffer behind a tensor, with or without Burn's fusion.
+//! The CubeCL device and buffer behind Burn's, with or without Burn's fusion.
 
-use burn::backend::Backend;
 use burn::backend::tensor::FloatTensor;
-use burn::tensor::Tensor;
+use burn::backend::{Backend, DispatchDevice};
+use burn::tensor::{Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeBackend};
 
@@ -23,6 +23,15 @@ impl Buffers for CubeBackend {
 
     fn from_buffer(buffer: CubeTensor) -> CubeTensor {
         buffer
+    }
+}
+
+/// `None` on the CPU.
+#[doc(hidden)]
+pub fn cube_device(device: &Device) -> Option<cubecl::Device> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(cube) => Some(cube.clone()),
+        _ => None,
     }
 }
 

@@ -52,7 +52,7 @@ mod transfers;
 
 pub use attention::{Attended, Gradients, attention, backward, forward};
 #[doc(hidden)]
-pub use buffers::primitive;
+pub use buffers::{cube_device, primitive};
 pub use error::Error;
 pub use memory::{ExactSizes, spare_memory};
 pub use path::KernelPath;

@@ -2,28 +2,22 @@
 
 use std::marker::PhantomData;
 
-use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 use cubecl::MemoryAllocationMode;
 use cubecl::client::Client;
 
-use crate::{Density, Pattern, Unit};
+use crate::{Density, Pattern, Unit, cube_device};
 
 /// Bytes that this process has not taken of the device's memory, where the device says how much it has.
 #[doc(hidden)]
 pub fn spare_memory(device: &Device) -> Option<u64> {
-    let device = device.clone().without_autodiff();
-    let DispatchDevice::Cube(cube) = device.as_dispatch() else {
-        return None;
-    };
-    let total = cube.client().properties().memory.max_memory()?;
-    Some(
-        total.saturating_sub(
-            device
-                .memory_pool_usage()
-                .map_or(0, |usage| usage.bytes_in_use),
-        ),
-    )
+    let total = cube_device(device)?
+        .client()
+        .properties()
+        .memory
+        .max_memory()?;
+    let usage = device.clone().without_autodiff().memory_pool_usage();
+    Some(total.saturating_sub(usage.map_or(0, |usage| usage.bytes_in_use)))
 }
 
 /// While it lives, each tensor that this thread makes on a GPU gets a buffer of its own size, which
@@ -35,11 +29,7 @@ pub struct ExactSizes(Client, PhantomData<*const ()>);
 impl ExactSizes {
     /// `None` on the CPU.
     pub fn begin(device: &Device) -> Option<Self> {
-        let device = device.clone().without_autodiff();
-        let DispatchDevice::Cube(cube) = device.as_dispatch() else {
-            return None;
-        };
-        let client = cube.client();
+        let client = cube_device(device)?.client();
         // SAFETY: modes nest, and the same thread ends this one when the value is dropped.
         unsafe { client.allocation_mode(MemoryAllocationMode::Persistent) };
         Some(Self(client, PhantomData))

@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device};
 
-use crate::Pattern;
+use crate::{Pattern, cube_device};
 
 /// One implementation of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,8 +24,7 @@ pub enum KernelPath {
 impl KernelPath {
     /// Every path that `device` can run, the fastest first.
     pub fn available(device: &Device) -> &'static [Self] {
-        let device = device.clone().without_autodiff();
-        let DispatchDevice::Cube(cube) = device.as_dispatch() else {
+        let Some(cube) = cube_device(device) else {
             return &[Self::Cpu];
         };
         let client = cube.client();

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 use dsv_kernels::{Density, Error, Pattern, Selection, Summary, forward};
 use dsv_random::Key;
 
-use crate::sample::choose;
+use crate::sample::{choose, read};
 use crate::shards::{own_share, rows_of, summed, whole};
 use crate::{Observation, Predictor, Sample, Shards};
 
@@ -45,30 +45,14 @@ impl<'a> Audit<'a> {
     /// Each head's recall without the tail, and its density with it.
     pub fn coverage(&self, selection: &Selection) -> Result<Vec<[f32; 2]>, Error> {
         let Sample { pattern, mass, .. } = &self.sample;
-        let ([batch, heads, count, units], lists) = (mass.dims(), selection.to_lists()?);
-        let groups = lists.len() / (batch * heads);
         let held = self.shards.map(|it| it.held(pattern.group()));
-        let mut sums = vec![[0.0_f32; 2]; heads];
-        for (line, mass) in read(mass.clone())?.chunks(units).enumerate() {
-            let group = self.sample.groups[line % count];
-            let Ok(place) = held
-                .as_ref()
-                .map_or(Ok(group), |it| it.binary_search(&group))
-            else {
-                continue;
-            };
-            let misfit = || Error::Shape("the selection is not for the sampled tensors".into());
-            let list = lists
-                .get(line / count * groups + place)
-                .ok_or_else(misfit)?;
-            let recalled: Option<f32> = list.iter().map(|&unit| mass.get(unit)).sum();
-            let [recall, density] = &mut sums[line / count % heads];
-            *recall += recalled.ok_or_else(misfit)?;
-            *density += list.len() as f32 / units as f32;
-        }
-        let sums = TensorData::new(sums.into_flattened(), [1, heads, 1, 2]);
+        let sums = self.sample.coverage(selection, |group| match &held {
+            Some(held) => held.binary_search(&group).ok(),
+            None => Some(group),
+        })?;
+        let sums = TensorData::new(sums.into_flattened(), [1, mass.dims()[1], 1, 2]);
         let sums = Tensor::from_data(sums, (&mass.device(), DType::F32));
-        let means = read(summed(sums, self.shards)? / (batch * count) as f32)?;
+        let means = read(summed(sums, self.shards)?)?;
         let with_tail = |it: &[f32]| [it[0], (it[1] + pattern.tail_density()).min(1.0)];
         Ok(means.chunks(2).map(with_tail).collect())
     }
@@ -112,9 +96,4 @@ impl<'a> Audit<'a> {
             })
             .collect())
     }
-}
-
-pub(crate) fn read(x: Tensor<4>) -> Result<Vec<f32>, Error> {
-    x.try_into_vec_as()
-        .map_err(|error| Error::Device(error.to_string()))
 }

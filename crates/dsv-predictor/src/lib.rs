@@ -18,7 +18,7 @@
 //! let mut optimizer = Optimizer::new(&predictor);
 //! let sample = Sample::for_learning(&q, &k, pattern, Key::new(0, "sample"))?;
 //! let lesson = predictor.study(&q, &k, &sample)?;
-//! optimizer.step(&mut predictor, lesson.gradient, 0.01);
+//! optimizer.step(&mut predictor, lesson.gradient, 0.003);
 //!
 //! let selection = predictor.select(&q, &k, pattern, &[Density::new(0.25)?; 2])?;
 //! assert_eq!(selection.density().get(), 0.25);

@@ -5,8 +5,8 @@ use dsv_kernels::{Error, Unit, attention_mass};
 use dsv_random::Key;
 
 use crate::Shards;
-use crate::audit::read;
 use crate::profile::CRITICAL_MASS;
+use crate::sample::read;
 use crate::shards::{own_share, rows_of, whole};
 
 /// The queries that stand for a group, one from each quarter.

@@ -36,7 +36,7 @@ impl Default for PredictorConfig {
         Self {
             rank: 16,
             loss: Loss::Kl,
-            learning_rate: 0.01,
+            learning_rate: 0.003,
             sparse_learning_rate: 0.003,
             sparse_learn_every: 4,
         }

@@ -76,18 +76,34 @@ impl Sample {
     /// The mean share of the sampled attention that falls on the keys of `selection`, which must be
     /// for the same tensors and pattern. The tail is not counted.
     pub fn recall(&self, selection: &Selection) -> Result<f32, Error> {
+        let heads = self.coverage(selection, Some)?;
+        Ok(heads.iter().map(|[recall, _]| recall).sum::<f32>() / heads.len() as f32)
+    }
+
+    /// What the groups in `selection` add to each head's mean recall and density, without the tail.
+    /// `place` finds a group of the sequence among them.
+    pub(crate) fn coverage(
+        &self,
+        selection: &Selection,
+        place: impl Fn(usize) -> Option<usize>,
+    ) -> Result<Vec<[f32; 2]>, Error> {
         let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists()?);
-        let mass: Vec<f32> = self.mass.to_data().iter().collect();
-        let (mut recalled, groups) = (0.0, lists.len() / (batch * heads));
-        for (line, mass) in mass.chunks(units).enumerate() {
-            let list = lists.get(line / count * groups + self.groups[line % count]);
-            let held =
-                list.and_then(|list| list.iter().map(|&unit| mass.get(unit)).sum::<Option<f32>>());
-            recalled += held.ok_or_else(|| {
-                Error::Shape("the selection is not for the sampled tensors".into())
-            })?;
+        let (groups, lines) = (lists.len() / (batch * heads), (batch * count) as f32);
+        let misfit = || Error::Shape("the selection is not for the sampled tensors".into());
+        let mut sums = vec![[0.0; 2]; heads];
+        for (line, mass) in read(self.mass.clone())?.chunks(units).enumerate() {
+            let Some(place) = place(self.groups[line % count]) else {
+                continue;
+            };
+            let list = lists
+                .get(line / count * groups + place)
+                .ok_or_else(misfit)?;
+            let recalled: Option<f32> = list.iter().map(|&unit| mass.get(unit)).sum();
+            let [recall, density] = &mut sums[line / count % heads];
+            *recall += recalled.ok_or_else(misfit)? / lines;
+            *density += list.len() as f32 / units as f32 / lines;
         }
-        Ok(recalled / (batch * heads * count) as f32)
+        Ok(sums)
     }
 }
 
@@ -112,6 +128,11 @@ pub(crate) fn choose(
     });
     let rows = rows.collect();
     (groups, rows)
+}
+
+pub(crate) fn read(x: Tensor<4>) -> Result<Vec<f32>, Error> {
+    x.try_into_vec_as()
+        .map_err(|error| Error::Device(error.to_string()))
 }
 
 /// Some tokens of `x`, outside autodiff.

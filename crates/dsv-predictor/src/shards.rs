@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor, TensorData};
 use dsv_kernels::{Error, Unit, attention_mass, forward};
 
-use crate::audit::read;
+use crate::sample::read;
 use crate::sample::rows_at;
 
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries

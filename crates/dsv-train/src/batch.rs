@@ -96,9 +96,9 @@ impl HostBatch {
         let order = &encoders.orders[&size];
         for draw in draws {
             let sample = FlowSample::new(&draw.latent(encoders)?, order, draw.time, draw.noise)?;
-            noisy.extend(sample.noisy);
-            velocity.extend(sample.velocity);
-            text.extend(encoders.embed(draw.caption)?);
+            append(&mut noisy, sample.noisy);
+            append(&mut velocity, sample.velocity);
+            append(&mut text, encoders.embed(draw.caption)?);
         }
         Ok(Self {
             size,
@@ -122,6 +122,15 @@ impl HostBatch {
             times: self.times,
             text: upload(self.text, encoders.text_shape(), device),
         }
+    }
+}
+
+/// The first item is moved, since copying a long clip takes as long as making its noise.
+fn append(all: &mut Vec<f32>, item: Vec<f32>) {
+    if all.is_empty() {
+        *all = item;
+    } else {
+        all.extend(item);
     }
 }
 

@@ -32,6 +32,7 @@ fn config() -> AttentionConfig {
     let mut config = AttentionConfig::default();
     (config.group, config.unit) = (64, Unit::Tile64);
     (config.dense_steps, config.ramp_steps) = (Some(DENSE_STEPS), 10);
+    config.predictor.learning_rate = 0.01;
     config.mean_density = Density::saturating(0.25);
     // At this length a GPU's dense attention is as fast, and the dispatcher would keep it.
     config.sparse_below = Some(Density::FULL);

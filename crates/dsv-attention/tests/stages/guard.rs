@@ -84,7 +84,7 @@ fn spoiled_predictors_are_noticed_and_the_run_recovers() {
         "{alarmed:?}"
     );
     assert!(mean_budget(&attention) > 0.35, "{alarmed:?}");
-    let later = comparisons(&mut attention, 50..300);
+    let later = comparisons(&mut attention, 50..800);
     let settled = |it: &Comparison| it.boost == 1.0 && it.smoothed_gap < 0.3;
     assert!(later.iter().rev().take(5).all(settled), "{later:?}");
     assert!((mean_budget(&attention) - 0.25).abs() < 1e-5);

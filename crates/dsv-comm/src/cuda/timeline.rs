@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 use cubecl::future::block_on;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
@@ -73,9 +72,8 @@ impl Timeline {
 
     /// CubeCL puts an event on its stream on each side of `launch`, and places them on the host's clock.
     pub fn attention<T>(&self, device: &Device, launch: impl FnOnce() -> T) -> T {
-        let device = device.clone().without_autodiff();
-        let client = match device.as_dispatch() {
-            DispatchDevice::Cube(cube) if self.pending().is_some() => cube.client(),
+        let client = match dsv_kernels::cube_device(device) {
+            Some(cube) if self.pending().is_some() => cube.client(),
             _ => return launch(),
         };
         let window = client.profile_start();

@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -90,12 +91,11 @@ impl Kind {
         let tensor = SafeTensors::deserialize(&bytes).and_then(|file| file.tensor(self.name));
         let data = tensor.map_err(|error| damaged(&error))?.data();
         Ok(match self.dtype {
-            Dtype::F16 => data
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&bytes| f16::from_le_bytes(bytes).to_f32())
-                .collect(),
+            Dtype::F16 => {
+                let halves = data.as_chunks().0.iter().copied();
+                // A whole slice is converted with vector instructions.
+                Vec::from_iter(halves.map(f16::from_le_bytes)).to_f32_vec()
+            }
             _ => data
                 .as_chunks()
                 .0

@@ -25,7 +25,7 @@ mod rotation;
 
 use std::fmt;
 
-use burn::backend::{DispatchDevice, DispatchTensor};
+use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Gradients, Tensor};
 
 pub use adamw::{AdamWState, AdamWStep, squared_norm};
@@ -33,8 +33,8 @@ use node::apply;
 pub(crate) use node::{Layer, Layers};
 pub use rotation::Rotation;
 
-use crate::gpu;
 use crate::problem::INDEX_LIMIT;
+use crate::{cube_device, gpu};
 
 /// Added to a variance before its root is taken.
 pub(crate) const NORM_EPSILON: f32 = 1e-6;
@@ -61,10 +61,7 @@ pub enum LayerPath {
 impl LayerPath {
     /// The path of `device`.
     pub fn of(device: &Device) -> Self {
-        match device.clone().without_autodiff().as_dispatch() {
-            DispatchDevice::Cube(cube) => gpu::layers::path(cube),
-            _ => Self::Plain,
-        }
+        cube_device(device).map_or(Self::Plain, |cube| gpu::layers::path(&cube))
     }
 }
 

@@ -147,6 +147,7 @@ fn tiny_attention() -> AttentionConfig {
     (attention.group, attention.unit) = (64, Unit::Tile64);
     attention.mean_density = Density::saturating(0.3);
     attention.max_dense_steps = Some(200);
+    attention.predictor.learning_rate = 0.01;
     // On a batch this small, the two losses differ by several percent either way by chance.
     attention.guard.tolerance = 0.1;
     // Calls this short are timed unreliably, and a timing would make two runs of one seed differ.

@@ -5,11 +5,13 @@ use std::fs;
 use crate::Folder;
 
 impl Folder {
-    /// The command fails with one line of error, which holds `cause`.
+    /// The command fails with one line of error, which holds `cause`. It sees no GPU and no FFmpeg.
     pub fn refuses(&self, args: &str, cause: &str) {
         let output = self
             .command(args)
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("VK_DRIVER_FILES", self.path("no-driver.json"))
+            .env("__EGL_VENDOR_LIBRARY_FILENAMES", self.path("no-driver.json"))
             .env("PATH", "")
             .output()
             .unwrap();
@@ -84,6 +86,8 @@ fn a_mistake_gets_one_message_and_starts_no_run() {
         ("train --set train.learning_rate=nan", "train.learning_rate"),
         ("train --device cuda", "no CUDA device"),
         ("doctor --device cuda", "no CUDA device"),
+        #[cfg(target_os = "linux")]
+        ("train short.toml --device wgpu", "no wgpu adapter"),
         ("train --resume", "needs --out"),
         ("train --out rows.csv", "not a folder"),
         ("eval nowhere", "nowhere does not exist"),
