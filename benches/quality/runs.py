@@ -14,6 +14,10 @@ def metrics(run: Path) -> list[Json]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
 
 
+def held_out_losses(run: Path) -> dict[int, float]:
+    return {step["step"]: step["held_out_loss"] for step in metrics(run) if "held_out_loss" in step}
+
+
 def final_loss(run: Path) -> float:
     return float(metrics(run)[-1]["held_out_loss"])
 
