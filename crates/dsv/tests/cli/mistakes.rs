@@ -11,7 +11,10 @@ impl Folder {
             .command(args)
             .env("CUDA_VISIBLE_DEVICES", "")
             .env("VK_DRIVER_FILES", self.path("no-driver.json"))
-            .env("__EGL_VENDOR_LIBRARY_FILENAMES", self.path("no-driver.json"))
+            .env(
+                "__EGL_VENDOR_LIBRARY_FILENAMES",
+                self.path("no-driver.json"),
+            )
             .env("PATH", "")
             .output()
             .unwrap();
