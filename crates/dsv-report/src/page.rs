@@ -1,6 +1,6 @@
 //! Puts the runs' numbers, the style and the scripts into one file.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -107,14 +107,9 @@ fn render(report: &Report) -> io::Result<String> {
 }
 
 fn replace(out: &Path, folder: &Path, page: &str) -> io::Result<()> {
-    // A folder rather than a file, so that the page gets the user's usual permissions.
-    let scratch = tempfile::Builder::new()
-        .prefix(".partial-")
-        .tempdir_in(folder)?;
-    let partial = scratch.path().join("page");
-    let mut file = File::create(&partial)?;
-    file.write_all(page.as_bytes())?;
-    file.sync_all()?;
-    drop(file);
-    fs::rename(partial, out)
+    // `File::create_new` gives the page the user's usual permissions.
+    let mut draft = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    draft.write_all(page.as_bytes())?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(out).map(drop)?)
 }

@@ -2,18 +2,17 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use burn::tensor::{DType, TensorData};
 use crc32c::{Crc32cReader, Crc32cWriter};
+use dsv_weights::Container;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 /// The last tensor: one u32, a CRC-32C.
 const CHECKSUM: &str = "checksum";
-/// The limit of the safetensors format.
-const MAX_HEADER: u64 = 100_000_000;
 const BUFFER: usize = 1 << 20;
 
 /// An f32 tensor that is fetched when its turn comes.
@@ -70,68 +69,49 @@ pub(crate) fn write(
 }
 
 /// A file that was whole when it was opened. Tensors are read as they are asked for.
-pub(crate) struct TensorFile {
-    file: File,
-    header: Metadata,
-    data_start: u64,
-}
+pub(crate) struct TensorFile(Container);
 
 impl TensorFile {
     /// Reads all of `file`. An error says how it is damaged.
     pub fn verify(mut file: File) -> io::Result<Self> {
-        let len = file.metadata()?.len();
-        let (mut header_len, mut text) = ([0; 8], Vec::new());
-        let unreadable = || io::Error::other("its header is unreadable");
-        file.read_exact(&mut header_len).map_err(|_| unreadable())?;
-        let header_len = u64::from_le_bytes(header_len).min(MAX_HEADER);
-        (&file).take(header_len).read_to_end(&mut text)?;
-        let header: Metadata = serde_json::from_slice(&text).map_err(|_| unreadable())?;
-        let data_start = 8 + header_len;
-        if data_start.checked_add(header.data_len() as u64) != Some(len) {
-            return Err(io::Error::other("it is not as long as its header says"));
-        }
-
+        let container = Container::open(file.try_clone()?).map_err(io::Error::other)?;
+        let len = file.metadata()?.len().saturating_sub(4);
         file.rewind()?;
-        let mut body = BufReader::with_capacity(BUFFER, Crc32cReader::new((&file).take(len - 4)));
+        let mut body = BufReader::with_capacity(BUFFER, Crc32cReader::new((&file).take(len)));
         io::copy(&mut body, &mut io::sink())?;
         let (computed, mut stored) = (body.get_ref().crc32c(), [0; 4]);
         file.read_exact(&mut stored)?;
         if computed != u32::from_le_bytes(stored) {
             return Err(io::Error::other("its checksum does not match"));
         }
-        Ok(Self {
-            file,
-            header,
-            data_start,
-        })
+        Ok(Self(container))
     }
 
     pub fn field(&self, name: &str) -> Option<&String> {
-        self.header.metadata().as_ref()?.get(name)
+        self.0.header.metadata().as_ref()?.get(name)
     }
 
     /// The names that start with `prefix`, without it.
     pub fn names(&self, prefix: &str) -> Vec<String> {
-        let names = self.header.offset_keys().into_iter();
+        let names = self.0.header.offset_keys().into_iter();
         names
             .filter_map(|name| Some(name.strip_prefix(prefix)?.to_owned()))
             .collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.header.info(name).is_some()
+        self.0.header.info(name).is_some()
     }
 
     pub fn tensor(&self, name: &str) -> io::Result<TensorData> {
         let info = self
+            .0
             .header
             .info(name)
             .filter(|info| info.dtype == Dtype::F32);
         let info = info.ok_or_else(|| io::Error::other("there is no such f32 tensor"))?;
-        let ((start, end), mut file) = (info.data_offsets, &self.file);
-        let mut bytes = vec![0; end - start];
-        file.seek(SeekFrom::Start(self.data_start + start as u64))?;
-        file.read_exact(&mut bytes)?;
+        let (start, end) = info.data_offsets;
+        let bytes = self.0.bytes(info, 0..end - start)?;
         TensorData::try_from_bytes_vec(bytes, info.shape.clone(), DType::F32)
             .map_err(io::Error::other)
     }

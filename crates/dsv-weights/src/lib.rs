@@ -18,6 +18,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod container;
 mod download;
 mod error;
 mod hub;
@@ -26,6 +27,8 @@ mod shard;
 mod weights;
 mod write;
 
+#[doc(hidden)]
+pub use container::{Container, Flaw};
 pub use error::Error;
 pub use hub::{Hub, Progress};
 pub use place::Place;

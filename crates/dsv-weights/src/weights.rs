@@ -57,7 +57,7 @@ impl Weights {
     /// Opens one safetensors file of any name.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let shard = Arc::new(Shard::open(path)?);
-        let tensors = shard.header.tensors().into_iter();
+        let tensors = shard.file.header.tensors().into_iter();
         Ok(Self {
             model: path.display().to_string(),
             tensors: tensors

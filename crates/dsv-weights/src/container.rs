@@ -1,0 +1,87 @@
+//! The layout of a safetensors file. It is read, not mapped: a file that shrinks is then an error and
+//! no crash.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use safetensors::tensor::{Metadata, TensorInfo};
+
+/// The format's own limit.
+const MAX_HEADER: u64 = 100_000_000;
+
+/// Why a file is no [`Container`]. The caller knows its name, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+pub enum Flaw {
+    #[error("this is a Git LFS pointer, not the weights; run `git lfs pull`")]
+    Pointer,
+    #[error("{0}")]
+    Damaged(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// An open file that was as long as its header says.
+#[derive(Debug)]
+pub struct Container {
+    pub header: Metadata,
+    file: Mutex<File>,
+    data_start: u64,
+}
+
+impl Container {
+    pub fn open(mut file: File) -> Result<Self, Flaw> {
+        let size = file.metadata()?.len();
+        let truncated = |needed: String| {
+            Flaw::Damaged(format!(
+                "the file is truncated: it has {size} bytes of {needed}"
+            ))
+        };
+        if size < 8 {
+            return Err(truncated("at least 8".into()));
+        }
+        let mut length = [0; 8];
+        file.read_exact(&mut length)?;
+        if &length == b"version " {
+            return Err(Flaw::Pointer);
+        }
+        let length = u64::from_le_bytes(length);
+        if length > MAX_HEADER {
+            return Err(Flaw::Damaged("this is not a safetensors file".into()));
+        }
+        let data_start = 8 + length;
+        if data_start > size {
+            return Err(truncated(format!("at least {data_start}")));
+        }
+        let mut header = vec![0; length as usize];
+        file.read_exact(&mut header)?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
+            Flaw::Damaged(format!("the safetensors header is damaged ({error})"))
+        })?;
+        let needed = data_start.saturating_add(header.data_len() as u64);
+        if size < needed {
+            return Err(truncated(needed.to_string()));
+        }
+        if size > needed {
+            return Err(Flaw::Damaged(format!(
+                "the file has {size} bytes, but its header says {needed}"
+            )));
+        }
+        Ok(Self {
+            header,
+            file: Mutex::new(file),
+            data_start,
+        })
+    }
+
+    /// The stored bytes in `range`, counted from the tensor's start.
+    pub fn bytes(&self, tensor: &TensorInfo, range: Range<usize>) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        let start = self.data_start + (tensor.data_offsets.0 + range.start) as u64;
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(start))?;
+        file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+}
