@@ -34,14 +34,14 @@ fn main() -> Result<(), Error> {
     let mut optimizer = Optimizer::new(&predictor);
 
     let mut recalls = Vec::new();
-    for step in 0..200 {
+    for step in 0..600 {
         let ((q, k), key) = (queries_and_keys(&device), Key::new(step, "sample"));
         let sample = Sample::for_learning(&q, &k, pattern, key)?;
         recalls.push(sample.recall(&predictor.select(&q, &k, pattern, &budgets)?)?);
         let lesson = predictor.study(&q, &k, &sample)?;
         optimizer.step(&mut predictor, lesson.gradient, config.learning_rate);
     }
-    let [first, last] = [&recalls[..20], &recalls[180..]].map(|it| it.iter().sum::<f32>() / 20.0);
+    let [first, last] = [&recalls[..20], &recalls[580..]].map(|it| it.iter().sum::<f32>() / 20.0);
     println!("an eighth of the keys held {first:.2} of the attention, and now holds {last:.2}");
     assert!(last > first + 0.2);
     Ok(())

@@ -14,10 +14,13 @@ const MAX_HEADER: u64 = 100_000_000;
 /// Why a file is no [`Container`]. The caller knows its name, and what to do about it.
 #[derive(Debug, thiserror::Error)]
 pub enum Flaw {
+    /// A checkout without Git LFS has a line of text in its place.
     #[error("this is a Git LFS pointer, not the weights; run `git lfs pull`")]
     Pointer,
+    /// Its header is unreadable, or disagrees with its length.
     #[error("{0}")]
     Damaged(String),
+    /// It could not be read.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -25,12 +28,14 @@ pub enum Flaw {
 /// An open file that was as long as its header says.
 #[derive(Debug)]
 pub struct Container {
+    /// Each tensor's type, shape and place, and the text fields.
     pub header: Metadata,
     file: Mutex<File>,
     data_start: u64,
 }
 
 impl Container {
+    /// Reads the header alone, from a `file` that is at its start.
     pub fn open(mut file: File) -> Result<Self, Flaw> {
         let size = file.metadata()?.len();
         let truncated = |needed: String| {
