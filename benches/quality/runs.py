@@ -1,7 +1,8 @@
-"""Reads the figures of the study from a run's folder."""
+"""Reads and copies the folders of the study's runs."""
 
 import json
 import math
+import shutil
 import statistics
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,30 @@ Json = dict[str, Any]
 
 def metrics(run: Path) -> list[Json]:
     """The whole lines, since the run may be writing one."""
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
+    file = run / "metrics.jsonl"
+    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    return {int(file.stem.removeprefix("step-")): file for file in run.glob("checkpoints/step-*.safetensors")}
+
+
+def saved_step(run: Path) -> int:
+    return max(checkpoints(run), default=0)
+
+
+def branch(run: Path, name: str, last_step: int | None = None) -> Path:
+    """A copy beside `run`, made once. It resumes from the newest checkpoint up to `last_step`, or from step 0."""
+    copy = run.with_name(name)
+    if not copy.exists():
+        partial = copy.with_suffix(".copying")
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(run, partial, ignore=shutil.ignore_patterns(".*", "step-*.safetensors"))
+        saved = {step: file for step, file in checkpoints(run).items() if last_step is None or step <= last_step}
+        if saved:
+            shutil.copy(saved[max(saved)], partial / "checkpoints")
+        partial.rename(copy)
+    return copy
 
 
 def held_out_losses(run: Path) -> dict[int, float]:
@@ -34,12 +58,6 @@ def sparse_density(run: Path) -> float:
 
 def seconds(run: Path) -> float:
     return math.fsum(step["seconds"] for step in metrics(run))
-
-
-def dense_seconds(run: Path, shared: int) -> float:
-    """The `shared` steps trained predictors, which a dense run would not pay for, so they count as its own do."""
-    own = [step["seconds"] for step in metrics(run)[shared:]]
-    return float(shared * statistics.median(own) + math.fsum(own))
 
 
 def seconds_to(loss: float, run: Path) -> float | None:

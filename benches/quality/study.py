@@ -1,4 +1,4 @@
-"""Trains dense, sparse and windowed arms from one start, and compares their quality and time.
+"""Trains dense, sparse and windowed arms from one stage 1, and compares their quality and time.
 
 Arguments that this script does not know go to `dsv train`. A study that was stopped goes on when it
 is started again. It prints a table, and writes study.json and one report for each seed to --out.
@@ -6,7 +6,8 @@ is started again. It prints a table, and writes study.json and one report for ea
 
 import argparse
 import json
-import shutil
+import math
+import statistics
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -50,27 +51,21 @@ class Study:
         self.dsv("train", *flags, "--out", run, "--resume", "--steps", steps, "--device", self.arguments.device)
         return run
 
-    def start(self, run: Path, seed: int, *flags: str) -> Path:
-        """The dense steps that the arms share. Stage 1 may end by itself between them and half way."""
-        shared, steps = self.arguments.shared_steps, self.arguments.steps
-        settings = {
-            "attention.min_dense_steps": shared,
-            "attention.max_dense_steps": steps // 2,
-            "train.decay_steps": steps,
-        }
-        bounds = (f"--set={key}={value}" for key, value in settings.items())
-        return self.train(run, shared, *self.flags, *flags, "--seed", seed, *bounds)
+    def fresh(self, run: Path, seed: int, *flags: object) -> Path:
+        """Stage 1 ends by itself, but half way at the latest."""
+        steps = self.arguments.steps
+        bounds = f"--set=attention.max_dense_steps={steps // 2}", f"--set=train.decay_steps={steps}"
+        return self.train(run, steps, *self.flags, *flags, "--seed", seed, *bounds)
 
     def arm(self, start: Path, name: str, *flags: object) -> Path:
-        return self.train(branch(start, name), self.arguments.steps, *flags)
+        return self.train(runs.branch(start, name), self.arguments.steps, *flags)
 
     def catch_up(self, sparse: Path, dense: Path) -> float | None:
         """Trains a copy on, at the last learning rate, until it has dense's loss or has used dense's time."""
         run, goal, steps = sparse, runs.final_loss(dense), self.arguments.steps
-        limit = runs.dense_seconds(dense, self.arguments.shared_steps)
-        while runs.seconds_to(goal, run) is None and runs.seconds(run) < limit:
-            run, steps = branch(sparse, "sparse-longer"), steps + max(1, self.arguments.steps // 10)
-            if steps > runs.metrics(run)[-1]["step"]:
+        while runs.seconds_to(goal, run) is None and runs.seconds(run) < dense_seconds(dense):
+            run, steps = runs.branch(sparse, "sparse-longer"), steps + max(1, self.arguments.steps // 10)
+            if steps > runs.saved_step(run):
                 self.train(run, steps)
         return runs.seconds_to(goal, run)
 
@@ -79,8 +74,7 @@ class Study:
         row = {"seed": seed, "arm": run.name, "switch": runs.switch(run), "density": runs.sparse_density(run)}
         row |= {"held_out_loss": loss, "over_dense": loss / runs.final_loss(dense) - 1}
         if self.timed:
-            shared = self.arguments.shared_steps
-            row["seconds"] = runs.dense_seconds(run, shared) if run == dense else runs.seconds(run)
+            row["seconds"] = dense_seconds(run) if run == dense else runs.seconds(run)
             if run.name == "sparse":
                 row["seconds_to_dense_loss"] = self.catch_up(run, dense)
         if run.name in ("sparse", "paper") or self.arguments.samples:
@@ -102,35 +96,32 @@ class Study:
     def of_seed(self, seed: int) -> list[Json]:
         folder, others = self.arguments.out / f"seed-{seed}", self.arguments.baselines
         with ThreadPoolExecutor(len(others) + 3) as pool:
-            paper = None
-            if "paper" in others and seed == self.arguments.seeds[0]:
-                paper = pool.submit(self.start, folder / "start-paper", seed, *PAPER)
-            start = self.start(folder / "start", seed)
-            dense = pool.submit(self.arm, start, "dense", "--attention", "dense")
-            sparse = branch(start, "sparse")
-            training = pool.submit(self.train, sparse, self.arguments.steps)
-            # The baselines leave stage 1 when the sparse arm does.
-            while wait([training], timeout=2).not_done and not (self.arguments.jobs > 1 and runs.switch(sparse)):
-                pass
+            sparse = folder / "sparse"
+            training = pool.submit(self.fresh, sparse, seed)
+            # The others go on from stage 1, whose checkpoints the sparse arm soon removes.
+            while (switch := runs.switch(sparse)) is None and not training.done():
+                wait([training], timeout=2)
             if training.done():
-                training.result()
-            later, then = [], ("--dense-steps", runs.switch(sparse))
+                switch = runs.switch(training.result())
+            start = runs.branch(sparse, "start", switch)
+            dense = pool.submit(self.arm, start, "dense", "--attention", "dense")
+            later, then = [], ("--dense-steps", switch)
             if "window" in others:
                 window = "--attention", "window", "--density", self.arguments.window_density
                 later.append(pool.submit(self.arm, start, "window", *then, *window))
-            if paper:
-                later.append(pool.submit(self.arm, paper.result(), "paper", *then))
+            if "paper" in others and seed == self.arguments.seeds[0]:
+                later.append(pool.submit(self.fresh, folder / "paper", seed, *then, *PAPER))
             rows = [self.row(run, seed, dense.result()) for run in (training.result(), dense.result())]
             rows += [self.row(arm.result(), seed, dense.result()) for arm in later]
         self.dsv("report", dense.result(), sparse, *(arm.result() for arm in later), "--out", folder / "report.html")
         return rows
 
 
-def branch(start: Path, name: str) -> Path:
-    run = start.with_name(name)
-    if not run.exists():
-        shutil.copytree(start, run.with_suffix(".copying"), dirs_exist_ok=True).rename(run)
-    return run
+def dense_seconds(dense: Path) -> float:
+    """The shared steps trained predictors, which a dense run would not pay for, so they count as its own do."""
+    shared = runs.saved_step(dense.with_name("start"))
+    own = [step["seconds"] for step in runs.metrics(dense)[shared:]]
+    return float(shared * statistics.median(own) + math.fsum(own))
 
 
 def main() -> None:
@@ -139,15 +130,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--shared-steps", type=int, default=800, help="dense steps before the arms part")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--baselines", nargs="*", choices=["window", "paper"], default=["window", "paper"])
     parser.add_argument("--window-density", type=float, default=9 / 64, help="at least the sparse arm's density")
     parser.add_argument("--samples", type=int, default=0, help="videos for each Fréchet distance")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; with several, no time is reported")
     arguments, flags = parser.parse_known_args()
-    if not 0 < arguments.shared_steps <= arguments.steps // 2:
-        parser.error("--shared-steps must be from 1 to half of --steps")
+    if arguments.steps < 2:
+        parser.error("--steps is at least 2")
     if arguments.jobs < 1:
         parser.error("--jobs is at least 1")
     study = Study(arguments, flags)
