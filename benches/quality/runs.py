@@ -12,8 +12,7 @@ Json = dict[str, Any]
 
 def metrics(run: Path) -> list[Json]:
     """The whole lines, since the run may be writing one."""
-    file = run / "metrics.jsonl"
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
 
 
 def checkpoints(run: Path) -> dict[int, Path]:

@@ -63,7 +63,8 @@ class Study:
     def catch_up(self, sparse: Path, dense: Path) -> float | None:
         """Trains a copy on, at the last learning rate, until it has dense's loss or has used dense's time."""
         run, goal, steps = sparse, runs.final_loss(dense), self.arguments.steps
-        while runs.seconds_to(goal, run) is None and runs.seconds(run) < dense_seconds(dense):
+        limit = dense_seconds(dense)
+        while runs.seconds_to(goal, run) is None and runs.seconds(run) < limit:
             run, steps = runs.branch(sparse, "sparse-longer"), steps + max(1, self.arguments.steps // 10)
             if steps > runs.saved_step(run):
                 self.train(run, steps)
@@ -95,14 +96,16 @@ class Study:
 
     def of_seed(self, seed: int) -> list[Json]:
         folder, others = self.arguments.out / f"seed-{seed}", self.arguments.baselines
-        with ThreadPoolExecutor(len(others) + 3) as pool:
+        with ThreadPoolExecutor(len(others) + 2) as pool:
             sparse = folder / "sparse"
             training = pool.submit(self.fresh, sparse, seed)
             # The others go on from stage 1, whose checkpoints the sparse arm soon removes.
-            while (switch := runs.switch(sparse)) is None and not training.done():
-                wait([training], timeout=2)
+            while wait([training], timeout=2).not_done:
+                if (sparse / "metrics.jsonl").exists() and runs.switch(sparse):
+                    break
             if training.done():
-                switch = runs.switch(training.result())
+                training.result()
+            switch = runs.switch(sparse)
             start = runs.branch(sparse, "start", switch)
             dense = pool.submit(self.arm, start, "dense", "--attention", "dense")
             later, then = [], ("--dense-steps", switch)
