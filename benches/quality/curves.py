@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import runs
 from matplotlib.axes import Axes
 
-COLOURS = {"dense": "#444444", "sparse": "#0072b2", "window": "#d55e00", "paper": "#009e73"}
+COLOURS = {"dense": "#444444", "sparse": "#0072b2", "window": "#d55e00", "paper": "#009e73", "no-tail": "#cc79a7"}
 DASHES = ["-", "--", ":", "-."]
 
 
@@ -43,7 +43,7 @@ def main() -> None:
         for axes, title in (losses, "Held-out loss"), (gaps, "Over dense in stage 2, %"):
             axes.set(title=title, xlabel="Step")
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, fontsize="small")
         figure.savefig(arguments.out, metadata={"Date": None, "Creator": None})
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None

@@ -17,6 +17,8 @@ import runs
 from runs import Json
 
 PAPER = ["--set", "attention.predictor.loss=cosine"]
+NO_TAIL = ["--set", "attention.tail=false"]
+BASELINES = ["window", "paper", "no-tail"]
 COLUMNS = {
     "seed": "",
     "arm": "",
@@ -78,7 +80,7 @@ class Study:
             row["seconds"] = dense_seconds(run) if run == dense else runs.seconds(run)
             if run.name == "sparse":
                 row["seconds_to_dense_loss"] = self.catch_up(run, dense)
-        if run.name in ("sparse", "paper") or self.arguments.samples:
+        if run.name not in ("dense", "window") or self.arguments.samples:
             row |= self.evaluation(run)
         return row
 
@@ -112,6 +114,8 @@ class Study:
             if "window" in others:
                 window = "--attention", "window", "--density", self.arguments.window_density
                 later.append(pool.submit(self.arm, start, "window", *then, *window))
+            if "no-tail" in others:
+                later.append(pool.submit(self.arm, start, "no-tail", *then, *NO_TAIL))
             if "paper" in others and seed == self.arguments.seeds[0]:
                 later.append(pool.submit(self.fresh, folder / "paper", seed, *then, *PAPER))
             rows = [self.row(run, seed, dense.result()) for run in (training.result(), dense.result())]
@@ -134,7 +138,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--baselines", nargs="*", choices=["window", "paper"], default=["window", "paper"])
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=["window", "paper"])
     parser.add_argument("--window-density", type=float, default=9 / 64, help="at least the sparse arm's density")
     parser.add_argument("--samples", type=int, default=0, help="videos for each Fréchet distance")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; with several, no time is reported")
