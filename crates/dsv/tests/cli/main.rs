@@ -11,6 +11,7 @@ mod optimizer;
 mod pretrained;
 mod ranks;
 mod records;
+mod released;
 mod resume;
 #[cfg(unix)]
 mod running;
