@@ -23,7 +23,7 @@ mod support;
 mod training;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -76,6 +76,27 @@ impl Folder {
         text.lines()
             .filter_map(|line| serde_json::from_str::<Value>(line).unwrap()[field].as_f64())
             .collect()
+    }
+}
+
+fn copy(from: &Path, to: &Path) {
+    if from.is_file() {
+        fs::copy(from, to).unwrap();
+        return;
+    }
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        copy(&entry.path(), &to.join(entry.file_name()));
+    }
+}
+
+fn assert_close(ours: &[f64], theirs: &[f64], bound: f64, what: &str) {
+    assert!(!ours.is_empty() && ours.len() == theirs.len(), "{what}");
+    for (a, b) in ours.iter().zip(theirs) {
+        assert!(
+            (a - b).abs() <= bound * b.abs(),
+            "{what}: {ours:?} for {theirs:?}"
+        );
     }
 }
 

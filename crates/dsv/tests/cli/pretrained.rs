@@ -4,25 +4,12 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
-
-use crate::saved::{Tensors, tensors};
-use crate::{Folder, succeed, support};
+use crate::saved::{Tensors, json, tensors};
+use crate::{Folder, copy, succeed, support};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
 const SHARD: &str = "wan/transformer/diffusion_pytorch_model-00001-of-00002.safetensors";
 const TUNE: &str = "train short.toml --model wan --size 5x32x32 --limit 3 --set text.tokens=12";
-
-fn copy(from: &Path, to: &Path) {
-    if from.is_file() {
-        fs::copy(from, to).unwrap();
-        return;
-    }
-    fs::create_dir(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().flatten() {
-        copy(&entry.path(), &to.join(entry.file_name()));
-    }
-}
 
 fn with_pipeline() -> Folder {
     let folder = Folder::new();
@@ -30,10 +17,6 @@ fn with_pipeline() -> Folder {
         copy(&Path::new(FIXTURES).join(fixture), &folder.path(name));
     }
     folder
-}
-
-fn json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 fn weights(folder: &Path) -> Tensors {

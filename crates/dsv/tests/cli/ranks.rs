@@ -5,21 +5,11 @@ use std::net::TcpListener;
 use std::process::Stdio;
 
 use crate::saved::tensors;
-use crate::{Folder, succeed};
+use crate::{Folder, assert_close, succeed};
 
 /// 3 heads and 560 tokens: neither divides among the ranks, and 8 ranks outnumber the heads.
 const JOB: &str = "train short.toml --size 5x32x56 --limit 8 --steps 6 --dense-steps 3 \
                    --set model.heads=3 --set model.head_dim=16 --set train.accumulate=2";
-
-fn assert_close(ours: &[f64], theirs: &[f64], bound: f64, what: &str) {
-    assert!(!ours.is_empty() && ours.len() == theirs.len(), "{what}");
-    for (a, b) in ours.iter().zip(theirs) {
-        assert!(
-            (a - b).abs() <= bound * b.abs(),
-            "{what}: {ours:?} for {theirs:?}"
-        );
-    }
-}
 
 impl Folder {
     fn assert_alike(&self, run: &str, reference: &str, what: &str) {

@@ -7,23 +7,12 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
-
-use crate::Folder;
+use crate::saved::json;
+use crate::{Folder, assert_close, copy};
 
 const RUNS: [&str; 2] = ["full", "lora"];
-
-fn copy(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let to = to.join(entry.file_name());
-        if entry.path().is_dir() {
-            copy(&entry.path(), &to);
-        } else {
-            fs::copy(entry.path(), to).unwrap();
-        }
-    }
-}
+/// Leaves room for another CPU's rounding.
+const BOUND: f64 = 4e-4;
 
 fn stored() -> Folder {
     let folder = Folder::new();
@@ -37,21 +26,15 @@ fn stored() -> Folder {
     folder
 }
 
-/// Leaves room for another CPU's rounding.
-#[track_caller]
-fn assert_near(ours: f64, theirs: f64) {
-    assert!((ours - theirs).abs() < 1e-3, "{ours} is not {theirs}");
-}
-
 #[test]
 fn stored_runs_go_on_as_their_writer_did() {
     let folder = stored();
-    let losses: Value =
-        serde_json::from_slice(&fs::read(folder.path("losses.json")).unwrap()).unwrap();
+    let losses = json(&folder.path("losses.json"));
     for run in RUNS {
         let held_out = *folder.column(run, "held_out_loss").last().unwrap();
         let found = folder.json(&format!("eval {run} --json --device cpu"));
-        assert_near(found["held_out_loss"].as_f64().unwrap(), held_out);
+        let found = found["held_out_loss"].as_f64().unwrap();
+        assert_close(&[found], &[held_out], BOUND, run);
 
         let (_, log) = folder.dsv(&format!(
             "train --out {run} --resume --steps 12 --device cpu"
@@ -60,9 +43,8 @@ fn stored_runs_go_on_as_their_writer_did() {
         assert!(log.contains("found 3 in the cache"), "{log}");
         let ours = folder.column(run, "loss");
         assert_eq!(ours.len(), 12);
-        for (at, ours) in ours.into_iter().enumerate() {
-            assert_near(ours, losses[run][at].as_f64().unwrap());
-        }
+        let theirs: Vec<f64> = serde_json::from_value(losses[run].clone()).unwrap();
+        assert_close(&ours, &theirs, BOUND, run);
     }
 }
 
@@ -75,7 +57,7 @@ fn a_stored_export_starts_a_run() {
     assert!(log.contains("with its predictors"), "{log}");
     // New adapters change nothing, so the stored LoRA run began with the export's own loss.
     let [ours, theirs] = ["next", "lora"].map(|run| folder.column(run, "loss")[0]);
-    assert_near(ours, theirs);
+    assert_close(&[ours], &[theirs], BOUND, "the first loss");
 }
 
 #[test]

@@ -25,6 +25,10 @@ pub fn tensors(path: &Path, prefix: &str) -> Tensors {
     found
 }
 
+pub fn json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
 /// One field of a file's metadata.
 pub fn field(path: &Path, name: &str) -> Value {
     let (_, header) = SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap();
