@@ -6,7 +6,7 @@ use burn::tensor::Tensor;
 
 #[cfg(feature = "fusion")]
 use crate::fusion::outputs;
-use crate::problem::{Problem, Scoring};
+use crate::problem::{Problem, Quota, Scoring};
 
 #[backend_extension(Cube, Flex, Fusion: cfg(feature = "fusion"))]
 #[diagnostic::on_unimplemented(
@@ -43,12 +43,12 @@ pub(crate) trait Kernels: Backend {
     #[fusion(meta = outputs::run_means)]
     fn run_means(x: FloatTensor<Self>, run: usize) -> FloatTensor<Self>;
 
-    /// The bitmap, of `words` a line, of each line's best `counts[head]` units.
-    #[fusion(meta = |_queries, _keys, _counts, words, scoring| outputs::bitmap(scoring, *words))]
+    /// The bitmap, of `words` a line, of each line's best units.
+    #[fusion(meta = |_queries, _keys, _quota, words, scoring| outputs::bitmap(scoring, *words))]
     fn select(
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,
-        counts: Vec<u32>,
+        quota: Quota,
         words: usize,
         scoring: Scoring,
     ) -> IntTensor<Self>;

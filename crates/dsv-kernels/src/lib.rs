@@ -57,6 +57,6 @@ pub use error::Error;
 pub use memory::{ExactSizes, spare_memory};
 pub use path::KernelPath;
 pub use pattern::{Density, Pattern, Unit};
-pub use scoring::{MAX_PROXIES, Summary, attention_mass, critical_keys, select};
+pub use scoring::{MAX_PROXIES, Summary, attention_mass, critical_keys, select, select_including};
 pub use selection::Selection;
 pub use transfers::beside_transfers;

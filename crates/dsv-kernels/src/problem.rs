@@ -51,6 +51,16 @@ pub(crate) struct Scoring {
     pub scale: f32,
 }
 
+/// What a top-k selects in each line.
+#[derive(Clone, Debug)]
+pub(crate) struct Quota {
+    /// Units for each head of each batch item.
+    pub counts: Vec<u32>,
+    /// For each line of a head, `each` units that rank above all others, the first highest.
+    pub required: Vec<u32>,
+    pub each: usize,
+}
+
 impl Scoring {
     /// Lines in each head.
     pub fn lines(&self) -> usize {

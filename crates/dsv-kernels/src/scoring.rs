@@ -4,7 +4,7 @@ use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Tensor};
 
 use crate::backend::{Kernels, narrow, widen};
-use crate::problem::{HEAD_DIM_LIMIT, INDEX_LIMIT, Scoring, Totals};
+use crate::problem::{HEAD_DIM_LIMIT, INDEX_LIMIT, Quota, Scoring, Totals};
 use crate::selection::bitmap_words;
 use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
 
@@ -14,6 +14,8 @@ pub const MAX_PROXIES: usize = 8;
 /// The type of a scoring kernel's rows, and the multiple that their columns are padded to.
 const F32_ROWS: (DType, usize) = (DType::F32, 4);
 const TENSOR_CORE_ROWS: (DType, usize) = (DType::BF16, 16);
+/// Wider key rows would not fit in registers.
+const TENSOR_CORE_COLUMNS: usize = 128;
 
 /// A sequence in short: one row for each run of neighbouring tokens.
 #[derive(Clone, Debug)]
@@ -63,6 +65,37 @@ impl Summary {
         self.rows.clone().cast(DType::F32)
     }
 
+    /// Tokens in the sequence.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// Tokens that a row stands for.
+    pub fn run(&self) -> usize {
+        self.run
+    }
+
+    /// Gives the rows to `change` in their own type, and takes what it returns as those of a
+    /// sequence of `tokens`.
+    pub fn map(
+        self,
+        tokens: usize,
+        change: impl FnOnce(Tensor<4>) -> Result<Tensor<4>, Error>,
+    ) -> Result<Self, Error> {
+        Self::new(change(self.rows)?, tokens, self.run)
+    }
+
+    /// With these rows as keys, the scores by which [`select`] ranks their units, for each `pool`
+    /// of the query rows `q`. The result is `[batch, heads, ceil(rows / pool), units]`, so `q`
+    /// should be a small sample.
+    pub fn scores(&self, q: &Tensor<4>, pool: usize, unit: Unit) -> Result<Tensor<4>, Error> {
+        let [batch, heads, ..] = q.dims();
+        let (q, k, scoring) = prepare(&Summary::means(q, 1)?, self, pool, unit, F32_ROWS)?;
+        let shape = [batch, heads, scoring.lines(), scoring.units()];
+        Error::at_most("the number of masses", shape.iter().product(), INDEX_LIMIT)?;
+        Ok(Tensor::<1>::from_dispatch(<Dispatch as Kernels>::scores(q, k, scoring)).reshape(shape))
+    }
+
     /// The same runs, described by other rows: a projection of these, say.
     pub fn with_rows(&self, rows: Tensor<4>) -> Result<Self, Error> {
         Self::new(rows, self.tokens, self.run)
@@ -74,12 +107,27 @@ impl Summary {
 /// Each query row takes a softmax over the key rows, of their products over `√columns`. A unit's
 /// score is its mass, averaged over the group's query rows. The top-k is exact, and ties go to the
 /// lower index. A group has at most [`MAX_PROXIES`] query rows, and a unit whole key rows.
-/// bf16 rows of up to 16 columns are multiplied on tensor cores where the device has them.
+/// bf16 rows of up to 128 columns are multiplied on tensor cores where the device has them.
 pub fn select(
     queries: &Summary,
     keys: &Summary,
     pattern: Pattern,
     budgets: &[Density],
+) -> Result<Selection, Error> {
+    select_including(queries, keys, pattern, budgets, &[])
+}
+
+/// [`select`], where a group first takes the units that `required` lists for it, as many from the
+/// front as its head's budget buys. The lists are equally long, and there is one for each group or
+/// none at all.
+///
+/// A group whose scores are NaN or infinite still gets its required units and its whole budget.
+pub fn select_including(
+    queries: &Summary,
+    keys: &Summary,
+    pattern: Pattern,
+    budgets: &[Density],
+    required: &[Vec<usize>],
 ) -> Result<Selection, Error> {
     let [batch, heads, ..] = queries.rows.dims();
     if budgets.len() != heads {
@@ -100,7 +148,7 @@ pub fn select(
     let in_bf16 = [queries, keys].iter().all(|it| {
         KernelPath::for_tensors(&it.rows.device(), it.rows.dtype()).dtype() == DType::BF16
     });
-    let form = if in_bf16 && queries.rows.dims()[3] <= 16 {
+    let form = if in_bf16 && queries.rows.dims()[3] <= TENSOR_CORE_COLUMNS {
         TENSOR_CORE_ROWS
     } else {
         F32_ROWS
@@ -120,17 +168,29 @@ pub fn select(
         entries: batch * scoring.lines() * counts.iter().sum::<usize>(),
         widest: counts.iter().copied().max().unwrap_or(0),
     };
-    let counts = counts
-        .repeat(batch)
-        .into_iter()
-        .map(|count| count as u32)
-        .collect();
-    let bits = <Dispatch as Kernels>::select(q, k, counts, pattern.words(keys.tokens), scoring);
+    let quota = quota(&counts.repeat(batch), required, scoring)?;
+    let bits = <Dispatch as Kernels>::select(q, k, quota, pattern.words(keys.tokens), scoring);
     Ok(Selection {
         bits: Tensor::from_dispatch(bits),
         pattern,
         sizes,
         totals,
+    })
+}
+
+fn quota(counts: &[usize], required: &[Vec<usize>], scoring: Scoring) -> Result<Quota, Error> {
+    let (lines, units) = (scoring.lines(), scoring.units());
+    let each = required.first().map_or(0, Vec::len);
+    let fits = |list: &Vec<usize>| list.len() == each && list.iter().all(|&unit| unit < units);
+    if !(required.is_empty() || required.len() == lines && required.iter().all(fits)) {
+        return Err(Error::Shape(format!(
+            "the required units are not {lines} equally long lists of units below {units}"
+        )));
+    }
+    Ok(Quota {
+        counts: counts.iter().map(|&count| count as u32).collect(),
+        required: required.iter().flatten().map(|&unit| unit as u32).collect(),
+        each,
     })
 }
 
@@ -145,17 +205,7 @@ pub fn attention_mass(
     pool: usize,
     unit: Unit,
 ) -> Result<Tensor<4>, Error> {
-    let [batch, heads, ..] = q.dims();
-    let (q, k, scoring) = prepare(
-        &Summary::means(q, 1)?,
-        &Summary::means(k, 1)?,
-        pool,
-        unit,
-        F32_ROWS,
-    )?;
-    let shape = [batch, heads, scoring.lines(), scoring.units()];
-    Error::at_most("the number of masses", shape.iter().product(), INDEX_LIMIT)?;
-    Ok(Tensor::<1>::from_dispatch(<Dispatch as Kernels>::scores(q, k, scoring)).reshape(shape))
+    Summary::means(k, 1)?.scores(q, pool, unit)
 }
 
 /// For each query, the fewest keys that hold `mass` of its softmax, as `[batch, heads, queries]`.

@@ -85,6 +85,12 @@ pub fn cases() -> Vec<Case> {
             logits: 8.0,
             ..sparse(113, 203, 256, 128, Key, false, [0.2, 0.7])
         },
+        // So few keys that the backward pass cuts the queries into parts.
+        dense(3300, 77, 128),
+        Case {
+            batch: 2,
+            ..dense(2048, 16, 64)
+        },
     ];
     cases
         .into_iter()

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Device, Tensor};
 use dsv_random::Key;
 
 use super::{Verdict, download, largest_error, normals, rounded, upload};
-use crate::layers::{self, AdamWState, AdamWStep, Rotation};
+use crate::layers::{self, AdamWState, AdamWStep, Bands, MuonStep, Rotation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -27,6 +27,10 @@ pub enum Kind {
     /// Products and kernels by turns, which go wrong if their two streams do not keep order.
     FeedForward,
     Optimizer,
+    /// On matrices with more rows than columns, or with fewer.
+    Muon {
+        tall: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +60,8 @@ pub fn cases(shapes: Range<usize>) -> impl Iterator<Item = Case> {
         Kind::Gelu,
         Kind::FeedForward,
         Kind::Optimizer,
+        Kind::Muon { tall: false },
+        Kind::Muon { tall: true },
     ];
     let all = [[3, 203, 3, 12], [1, 5, 23, 96], [2, 4099, 12, 128]];
     let shapes = shapes.map(move |at| all[at]);
@@ -165,6 +171,27 @@ impl Case {
         all.into_iter().map(Tensor::unsqueeze).collect()
     }
 
+    /// Two matrices of two bands each, after a step: their momenta, values and averages.
+    fn muon(&self, mut inputs: Inputs, tall: bool) -> Vec<Tensor<4>> {
+        let (short, long) = (2 * self.shape[3], 8 * self.shape[3]);
+        let matrix = if tall { [long, short] } else { [short, long] };
+        let (bands, mut step) = (Bands { matrix, count: 2 }, MuonStep::new(0.1));
+        (step.weight_decay, step.gradient_scale, step.average_decay) = (0.3, 0.7, 0.6);
+        let dtype = inputs.dtypes[1];
+        let mut random = || inputs.parameter([bands.values()]).inner();
+        let accumulated = [(); 2].map(|()| step.accumulate(random(), random(), dtype));
+        let (mut all, directions): (Vec<_>, _) = accumulated
+            .into_iter()
+            .map(|[sum, direction]| (sum, direction))
+            .unzip();
+        for update in bands.orthogonalise(directions) {
+            let [value, average] = [(); 2].map(|()| random() * 0.01);
+            let (value, average) = step.descend(value, Some(average), update, bands);
+            all.extend(average.into_iter().chain([value]));
+        }
+        all.into_iter().map(Tensor::unsqueeze).collect()
+    }
+
     fn run(&self, device: &Device, dtypes: [DType; 2]) -> Result<Vec<Vec<f64>>, String> {
         let inputs = Inputs {
             device,
@@ -173,6 +200,7 @@ impl Case {
         };
         let results = match self.kind {
             Kind::Optimizer => self.optimizer(inputs),
+            Kind::Muon { tall } => self.muon(inputs, tall),
             _ => self.layer(inputs),
         };
         results.into_iter().map(download).collect()
@@ -184,6 +212,8 @@ impl Case {
             // Each rounding to bf16 may cost 1 in 256. Without cuBLASLt the bias adds one.
             (DType::BF16, Kind::FeedForward) => 1.6e-2,
             (DType::BF16, Kind::Linear) => 8e-3,
+            // Five iterations magnify the roundings of the first ones.
+            (DType::BF16, Kind::Muon { .. }) => 6e-2,
             (DType::BF16, _) => 4e-3,
             _ => 5e-5,
         };

@@ -7,7 +7,9 @@ use dsv_random::Key;
 
 use super::attention::HEADS;
 use super::{Verdict, download, largest_error, normals, reference, rounded, upload};
-use crate::{Density, KernelPath, Pattern, Summary, Unit, attention_mass, critical_keys, select};
+use crate::{
+    Density, KernelPath, Pattern, Summary, Unit, attention_mass, critical_keys, select_including,
+};
 
 /// Two f32 scores closer than this share may come out in either order.
 const ROUNDING: f64 = 1e-5;
@@ -19,6 +21,8 @@ pub enum Scores {
     Clustered,
     /// Every third unit is the same.
     Tied,
+    /// Spread, but the first group's queries hold NaN or an infinity, as does a key of the last head.
+    NotFinite,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,11 +35,13 @@ pub struct Case {
     pub runs: [usize; 2],
     pub budgets: [f32; HEADS],
     pub scores: Scores,
+    /// Units that each group must take.
+    pub required: usize,
     pub seed: u64,
 }
 
 pub fn cases() -> Vec<Case> {
-    use Scores::{Clustered, Spread, Tied};
+    use Scores::{Clustered, NotFinite, Spread, Tied};
     let case = |queries, keys, rank, unit, runs, budgets, scores| {
         let pattern = Pattern::new(128, unit).expect("a valid group");
         Case {
@@ -46,6 +52,7 @@ pub fn cases() -> Vec<Case> {
             runs,
             budgets,
             scores,
+            required: 0,
             seed: 0,
         }
     };
@@ -68,8 +75,43 @@ pub fn cases() -> Vec<Case> {
         ),
         case(113, 1023, 128, Unit::Tile128, [16, 1], [0.3, 0.6], Spread),
     ];
+    let requiring = [
+        (
+            3,
+            case(1100, 9001, 16, Unit::Tile128, [16, 16], [0.03, 0.2], Spread),
+        ),
+        (
+            70,
+            case(300, 3000, 16, Unit::Key, [16, 1], [0.01, 0.3], Tied),
+        ),
+        (
+            5,
+            case(1100, 9001, 128, Unit::Tile128, [16, 16], [0.0, 0.1], Spread),
+        ),
+        (
+            1,
+            case(300, 5000, 40, Unit::Tile64, [16, 16], [0.3, 0.1], Tied),
+        ),
+        (
+            3,
+            case(
+                1100,
+                9001,
+                16,
+                Unit::Tile64,
+                [16, 16],
+                [0.1, 0.2],
+                NotFinite,
+            ),
+        ),
+        (
+            0,
+            case(300, 1023, 16, Unit::Key, [16, 1], [0.1, 0.5], NotFinite),
+        ),
+    ];
     cases
         .into_iter()
+        .chain(requiring.map(|(required, case)| Case { required, ..case }))
         .zip(0..)
         .map(|(case, seed)| Case { seed, ..case })
         .collect()
@@ -83,8 +125,8 @@ impl fmt::Display for Case {
         );
         write!(
             f,
-            "top-k and profile {}x{}x{}, units of {unit} at {:?}, {scores} scores",
-            self.queries, self.keys, self.rank, self.budgets
+            "top-k and profile {}x{}x{}, units of {unit} at {:?}, {scores} scores, {} required",
+            self.queries, self.keys, self.rank, self.budgets, self.required
         )
     }
 }
@@ -93,7 +135,22 @@ impl Case {
     pub fn check(&self, device: &Device, path: KernelPath) -> Verdict {
         let [q, k] = self.rows().map(|rows| rounded(rows, path.dtype()));
         self.check_selection(&q, &k, device, path.dtype())?;
-        self.check_profile(&q, &k, device)
+        match self.scores {
+            Scores::NotFinite => Ok("exact in finite lines, and whole in all".into()),
+            _ => self.check_profile(&q, &k, device),
+        }
+    }
+
+    /// For each group, units in no order.
+    fn required_lists(&self) -> Vec<Vec<usize>> {
+        let (key, units) = (
+            Key::new(self.seed, "required"),
+            self.pattern.units(self.keys),
+        );
+        let list = |group| key.with(group).permutation(units)[..self.required.min(units)].to_vec();
+        (0..self.pattern.groups(self.queries) as u64)
+            .map(list)
+            .collect()
     }
 
     fn proxies(&self) -> usize {
@@ -111,7 +168,7 @@ impl Case {
             self.queries.div_ceil(self.runs[0]),
             self.keys.div_ceil(self.runs[1]),
         );
-        let q = normals(key.with(0), HEADS * query_rows * self.rank, 2.0);
+        let mut q = normals(key.with(0), HEADS * query_rows * self.rank, 2.0);
         let mut k = normals(
             key.with(1),
             HEADS * key_rows * self.rank,
@@ -126,6 +183,14 @@ impl Case {
             for head in k.chunks_mut(key_rows * self.rank) {
                 (period..head.len()).for_each(|i| head[i] = head[i - period]);
             }
+        }
+        if self.scores == Scores::NotFinite {
+            let rows = [0, self.rank, 2 * self.rank];
+            for (at, value) in rows.into_iter().zip([f32::NAN, f32::INFINITY, -f32::NAN]) {
+                q[at] = value;
+            }
+            let last = k.len() - 1;
+            (k[last], k[last - self.rank]) = (f32::INFINITY, f32::NEG_INFINITY);
         }
         [q, k]
     }
@@ -167,18 +232,19 @@ impl Case {
         device: &Device,
         dtype: DType,
     ) -> Result<(), String> {
-        let budgets = self.budgets.map(Density::saturating);
+        let (budgets, required) = (self.budgets.map(Density::saturating), self.required_lists());
         let selection = Summary::new(
             self.upload(q, device).cast(dtype),
             self.queries,
             self.runs[0],
         )
         .and_then(|q| {
-            select(
+            select_including(
                 &q,
                 &Summary::new(self.upload(k, device).cast(dtype), self.keys, self.runs[1])?,
                 self.pattern,
                 &budgets,
+                &required,
             )
         })
         .map_err(|error| error.to_string())?;
@@ -202,8 +268,18 @@ impl Case {
                     scores.len()
                 ));
             }
+            let required = &required[line % required.len()];
+            let required = &required[..wanted.min(required.len())];
+            if let Some(unit) = required.iter().find(|unit| !chosen.contains(unit)) {
+                return Err(format!("line {line} lacks its required unit {unit}"));
+            }
+            // A softmax that is not finite puts its units in no order.
+            if scores.iter().any(|score| !score.is_finite()) {
+                continue;
+            }
             let Some(&weakest) = chosen
                 .iter()
+                .filter(|unit| !required.contains(unit))
                 .rev()
                 .min_by(|&&a, &&b| scores[a].total_cmp(&scores[b]))
             else {

@@ -97,6 +97,7 @@ fn random_cases(device: &Device, cases: u32, head_dims: &[usize]) {
                 runs,
                 budgets,
                 scores,
+                required: (seed % 4) as usize,
                 seed,
             }
         });

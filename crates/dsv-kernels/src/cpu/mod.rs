@@ -11,7 +11,7 @@ use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
 use crate::backend::Kernels;
-use crate::problem::{Problem, Scoring};
+use crate::problem::{Problem, Quota, Scoring};
 
 fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D]) -> FlexTensor {
     FlexTensor::from_data(TensorData::new(values, shape))
@@ -84,12 +84,14 @@ impl Kernels for Flex {
     fn select(
         queries: FlexTensor,
         keys: FlexTensor,
-        counts: Vec<u32>,
+        quota: Quota,
         words: usize,
         scoring: Scoring,
     ) -> FlexTensor {
-        let bits = each_line(queries, keys, scoring, words, |head, scores, bitmap| {
-            scoring::mark_best(scores, counts[head] as usize, bitmap);
+        let bits = each_line(queries, keys, scoring, words, |line, scores, bitmap| {
+            let count = quota.counts[line / scoring.lines()] as usize;
+            let required = &quota.required[line % scoring.lines() * quota.each..];
+            scoring::mark_best(scores, count, &required[..count.min(quota.each)], bitmap);
         });
         let len = bits.len();
         FlexTensor::from_data(TensorData::new(bits, [len]))
@@ -112,7 +114,7 @@ impl Kernels for Flex {
     }
 }
 
-/// Scores one line at a time, and lets `emit(head, scores, out)` fill its `width` results.
+/// Scores one line at a time, and lets `emit(line, scores, out)` fill its `width` results.
 fn each_line<T: Default + Clone + Send>(
     queries: FlexTensor,
     keys: FlexTensor,
@@ -127,7 +129,7 @@ fn each_line<T: Default + Clone + Send>(
         .enumerate()
         .for_each(|(line, out)| {
             emit(
-                line / sizes.lines(),
+                line,
                 &mut scoring::score_line(queries, keys, line, sizes),
                 out,
             );

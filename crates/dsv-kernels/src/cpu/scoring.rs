@@ -32,8 +32,15 @@ pub fn score_line(queries: &[f32], keys: &[f32], line: usize, sizes: Scoring) ->
         .collect()
 }
 
-/// Sets the bits of the `count` highest scores; ties go to the lower index.
-pub fn mark_best(scores: &[f32], count: usize, bitmap: &mut [i32]) {
+/// Sets `count` bits: those of the `required` units, then of the highest scores. Ties go to the lower index.
+pub fn mark_best(scores: &mut [f32], count: usize, required: &[u32], bitmap: &mut [i32]) {
+    // `min` also turns NaN into the cap.
+    scores
+        .iter_mut()
+        .for_each(|score| *score = score.min(f32::MAX));
+    for &unit in required {
+        scores[unit as usize] = f32::INFINITY;
+    }
     let mut order: Vec<usize> = (0..scores.len()).collect();
     if count < order.len() {
         order.select_nth_unstable_by(count, |&a, &b| {

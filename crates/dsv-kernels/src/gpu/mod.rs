@@ -11,12 +11,14 @@
 
 mod cuda;
 mod dims;
+mod few_keys;
 mod launch;
 pub mod layers;
 mod lists;
 #[cfg(test)]
 mod offline;
 mod portable;
+mod quota;
 mod scan;
 mod scoring;
 mod tail;
@@ -32,7 +34,7 @@ use cubecl::prelude::*;
 use crate::KernelPath;
 use crate::backend::Kernels;
 use crate::pattern::TAIL_RUN;
-use crate::problem::{Problem, Scoring};
+use crate::problem::{Problem, Quota, Scoring};
 use launch::empty;
 
 type Quad = Vector<f32, Const<4>>;
@@ -91,6 +93,21 @@ impl KeyGradients {
     }
 }
 
+/// dQ, dK and dV.
+fn gradients(inputs: &Inputs, upstream: &Upstream) -> [CubeTensor; 3] {
+    let (q, problem) = (&inputs.q, inputs.problem);
+    let dq = empty(q, q.shape().dims::<4>(), q.dtype);
+    let KeyGradients {
+        keys: [dk, dv],
+        tail: [tail_dk, tail_dv],
+    } = match problem.path {
+        KernelPath::Portable => portable::backward(inputs, upstream, &dq),
+        _ => cuda::backward(inputs, upstream, &dq),
+    };
+    let finish = |keys, means| tail::finish_gradient(keys, means, problem);
+    [dq, finish(dk, tail_dk), finish(dv, tail_dv)]
+}
+
 impl Kernels for CubeBackend {
     fn forward(
         q: CubeTensor,
@@ -120,7 +137,6 @@ impl Kernels for CubeBackend {
         d_output: CubeTensor,
         problem: Problem,
     ) -> (CubeTensor, CubeTensor, CubeTensor) {
-        let dq = empty(&q, q.shape().dims::<4>(), q.dtype);
         let inputs = Inputs::new([q, k, v, bits], problem);
         let [output, log_sum_exp, d_output] = [output, log_sum_exp, d_output].map(into_contiguous);
         let upstream = Upstream {
@@ -128,15 +144,11 @@ impl Kernels for CubeBackend {
             log_sum_exp,
             d_output,
         };
-        let KeyGradients {
-            keys: [dk, dv],
-            tail: [tail_dk, tail_dv],
-        } = match problem.path {
-            KernelPath::Portable => portable::backward(&inputs, &upstream, &dq),
-            _ => cuda::backward(&inputs, &upstream, &dq),
-        };
-        let finish = |keys, means| tail::finish_gradient(keys, means, problem);
-        (dq, finish(dk, tail_dk), finish(dv, tail_dv))
+        match few_keys::parts(&inputs) {
+            1 => gradients(&inputs, &upstream),
+            parts => few_keys::gradients_in(parts, inputs, upstream),
+        }
+        .into()
     }
 
     fn run_means(x: CubeTensor, run: usize) -> CubeTensor {
@@ -146,13 +158,13 @@ impl Kernels for CubeBackend {
     fn select(
         queries: CubeTensor,
         keys: CubeTensor,
-        counts: Vec<u32>,
+        quota: Quota,
         words: usize,
         scoring: Scoring,
     ) -> CubeTensor {
         match keys.dtype {
-            DType::BF16 => cuda::select_on_tensor_cores(queries, keys, &counts, words, scoring),
-            _ => scoring::Scorer::new(queries, keys, scoring).select(&counts, words),
+            DType::BF16 => cuda::select_on_tensor_cores(queries, keys, &quota, words, scoring),
+            _ => scoring::Scorer::new(queries, keys, scoring).select(&quota, words),
         }
     }
 

@@ -20,10 +20,10 @@ use cubecl_cpp::target::Cuda;
 use rayon::prelude::*;
 
 use super::launch::empty;
-use super::layers::adamw;
+use super::layers::{adamw, muon};
 use crate::backend::Kernels;
-use crate::layers::{AdamWStep, Layer, Layers};
-use crate::problem::{Problem, Scoring, Totals};
+use crate::layers::{AdamWStep, Bands, Layer, Layers, MuonStep};
+use crate::problem::{Problem, Quota, Scoring, Totals};
 use crate::{KernelPath, Pattern, Unit};
 
 /// Shared memory for one cube on the smallest Ampere cards, and on Hopper.
@@ -137,9 +137,18 @@ fn launch_all(like: &CubeTensor, path: KernelPath) {
         scale: 1.0,
     };
     let x = || empty(like, [1, 1, 8, 16], DType::F32);
-    CubeBackend::select(x(), x(), vec![1], 2, sizes);
+    let quota = |each| Quota {
+        counts: vec![1],
+        required: vec![0; each],
+        each,
+    };
+    CubeBackend::select(x(), x(), quota(1), 2, sizes);
     let rounded = || empty(like, [1, 1, 8, 16], DType::BF16);
-    CubeBackend::select(rounded(), rounded(), vec![1], 2, sizes);
+    for each in [0, 1] {
+        CubeBackend::select(rounded(), rounded(), quota(each), 2, sizes);
+    }
+    let wide = || empty(like, [1, 1, 8, 128], DType::BF16);
+    CubeBackend::select(wide(), wide(), quota(1), 2, Scoring { rank: 128, ..sizes });
     CubeBackend::scores(x(), x(), sizes);
     CubeBackend::critical(x(), x(), 0.9, sizes);
 }
@@ -182,6 +191,11 @@ fn launch_layers(like: &CubeTensor) {
         (0..4).map(|_| empty(like, [1536], DType::F32)).collect(),
         AdamWStep::new(1, 1.0),
     );
+    let step = MuonStep::new(1.0);
+    let [momentum, direction] = muon::accumulate(flat.clone(), flat.clone(), step, DType::BF16);
+    let bands = muon::stack(vec![direction.clone()], Bands::new([32, 48]));
+    muon::shift_and_scale(&bands, 1.0, Some((&muon::traces(&bands), 0.5)));
+    muon::descend(momentum.clone(), Some(momentum), direction, [1.0; 3]);
     adamw::squared_norm(vec![flat]);
 }
 

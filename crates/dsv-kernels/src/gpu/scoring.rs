@@ -8,12 +8,16 @@ use cubecl::prelude::*;
 
 use super::Quad;
 use super::dims::LOWEST;
-use super::launch::{CUBE, buffer, cubes_for, empty, launch, multiprocessors, upload};
+use super::launch::{CUBE, buffer, cubes_for, empty, launch, multiprocessors};
+use super::quota::{Quota, upload_quota};
 use super::top_k::{fewest_holding, mark_best};
-use crate::problem::Scoring;
+use crate::problem::{self, Scoring};
 
 /// Cubes launched for each multiprocessor; each takes line after line.
 const CUBES_PER_MULTIPROCESSOR: usize = 4;
+
+/// A finite score is at most about 1. Those that are not finite rank as this, and required units above it.
+const SCORE_CAP: f32 = 2.0;
 
 /// The host's side of the three scoring kernels.
 pub struct Scorer {
@@ -76,9 +80,8 @@ impl Scorer {
         out
     }
 
-    pub fn select(&self, counts: &[u32], words: usize) -> CubeTensor {
+    pub fn select(&self, quota: &problem::Quota, words: usize) -> CubeTensor {
         let bits = empty(&self.keys, [self.lines * words], DType::I32);
-        let counts = || upload(&bits.client, counts);
         launch!(
             select_best,
             &bits.client,
@@ -86,7 +89,7 @@ impl Scorer {
             CUBE,
             self.rows(),
             self.scratch(),
-            counts(),
+            upload_quota(&bits.client, quota),
             buffer(&bits),
             words as u32
         );
@@ -361,11 +364,24 @@ fn write_scores(rows: &Rows, scratch: &mut [f32], scores: &mut [f32], pieces: u3
 }
 
 #[cube(launch_unchecked, create_dummy_kernel)]
-fn select_best(rows: &Rows, scratch: &mut [f32], counts: &[u32], bits: &mut [u32], words: u32) {
+fn select_best(rows: &Rows, scratch: &mut [f32], quota: &Quota, bits: &mut [u32], words: u32) {
     let start = CUBE_POS_X * rows.units;
     for line in range_stepped(CUBE_POS_X, rows.lines, CUBE_COUNT_X) {
         rows.score(line, scratch, start);
-        let count = counts[(line / rows.lines_per_head) as usize];
+        for unit in range_stepped(start + UNIT_POS, start + rows.units, CUBE_DIM) {
+            let score = u32::reinterpret(scratch[unit as usize]);
+            scratch[unit as usize] = f32::reinterpret(min(score, comptime!(SCORE_CAP.to_bits())));
+        }
+        sync_storage();
+        sync_cube();
+        let head = line / rows.lines_per_head;
+        for index in range_stepped(UNIT_POS, quota.required(head), CUBE_DIM) {
+            let unit = quota.unit(line % rows.lines_per_head, index);
+            scratch[(start + unit) as usize] = 2.0 * SCORE_CAP;
+        }
+        sync_storage();
+        sync_cube();
+        let count = quota.count(head);
         mark_best(
             &*scratch,
             start,

@@ -40,7 +40,7 @@ pub struct AdamWState {
     pub average: Option<Tensor<1>>,
 }
 
-fn fused(tensor: &Tensor<1>) -> bool {
+pub(super) fn fused(tensor: &Tensor<1>) -> bool {
     tensor.dtype() == DType::F32
         && (1..=INDEX_LIMIT / 2).contains(&(tensor.dims()[0] as u64))
         && LayerPath::of(&tensor.device()) != LayerPath::Plain

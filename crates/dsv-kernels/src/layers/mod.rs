@@ -1,4 +1,4 @@
-//! The rest of a transformer's step: linear layers, norms, the activation and the optimiser.
+//! The rest of a transformer's step: linear layers, norms, the activation and the optimisers.
 //!
 //! On a GPU each is one fused kernel in each direction, and on CUDA the products go to cuBLASLt.
 //! Other devices, and widths that are no multiple of 4, get the same in plain Burn operations.
@@ -19,6 +19,7 @@
 //! ```
 
 mod adamw;
+pub(crate) mod muon;
 mod node;
 mod plain;
 mod rotation;
@@ -29,6 +30,7 @@ use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Gradients, Tensor};
 
 pub use adamw::{AdamWState, AdamWStep, squared_norm};
+pub use muon::{Bands, MuonStep};
 use node::apply;
 pub(crate) use node::{Layer, Layers};
 pub use rotation::Rotation;

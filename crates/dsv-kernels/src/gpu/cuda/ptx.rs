@@ -240,3 +240,17 @@ pub fn mma_values(a: Words, b: Vector<u32, Const<2>>) -> Vector<f32, Const<4>> {
         product = out(_) product, a = in(_) read::<Words>(a), b = in(_) read::<Vector<u32, Const<2>>>(b), options(nomem));
     product
 }
+
+/// `a[16 x 16] · b[16 x 8] + c` on ordinary values.
+#[cube]
+pub fn mma_add_values(
+    a: Words,
+    b: Vector<u32, Const<2>>,
+    c: Vector<f32, Const<4>>,
+) -> Vector<f32, Const<4>> {
+    let sum: Vector<f32, Const<4>>;
+    gpu_asm!("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sum}, {a}, {b}, {c};",
+        sum = out(_) sum, a = in(_) read::<Words>(a), b = in(_) read::<Vector<u32, Const<2>>>(b),
+        c = in(_) read::<Vector<f32, Const<4>>>(c), options(nomem));
+    sum
+}

@@ -1,12 +1,12 @@
-//! The optimiser's two kernels.
+//! AdamW's two kernels.
 
 use burn::tensor::DType;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::len;
 use super::sums::{cube_sum, team};
+use super::{len, owned};
 use crate::gpu::launch::{CUBE, buffer, cubes_for, empty, launch};
 use crate::layers::AdamWStep;
 
@@ -38,8 +38,7 @@ struct Factors {
 pub fn step(gradient: CubeTensor, state: Vec<CubeTensor>, step: AdamWStep) -> Vec<CubeTensor> {
     let gradient = &into_contiguous(gradient);
     let (client, count) = (&gradient.client, len(gradient));
-    let own = |x: CubeTensor| into_contiguous(if x.can_mut() { x } else { x.copy() });
-    let state: Vec<_> = state.into_iter().map(own).collect();
+    let state: Vec<_> = state.into_iter().map(owned).collect();
     let [value, mean, square] = [0, 1, 2].map(|at| buffer(&state[at]));
     let average = buffer(
         &state

@@ -16,7 +16,7 @@ use cubecl::client::Client;
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtMatmulDescAttributes_t as Attribute,
-    cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
 };
 
 use super::linear::Product;
@@ -64,6 +64,7 @@ unsafe impl Send for Library {}
 struct Shapes {
     /// Of `b`, `a` and the result as they are stored, in the library's order of operands.
     matrices: [([usize; 2], DType); 3],
+    batch: usize,
     transposed: [bool; 2],
     bias: bool,
 }
@@ -94,13 +95,18 @@ impl Library {
     fn multiply(&mut self, product: &Product) -> Result<Option<CubeTensor>, Failure> {
         let Product { a, b, bias, .. } = *product;
         let [flip_a, flip_b] = product.transposed;
-        let shape = [
-            a.shape()[usize::from(flip_a)],
-            b.shape()[usize::from(!flip_b)],
+        let [rows, columns] = [
+            sides(a)[usize::from(flip_a)],
+            sides(b)[usize::from(!flip_b)],
         ];
-        let out = empty(a, shape, product.result);
+        let batch = (a.rank() == 3).then(|| a.shape()[0]);
+        let out = match batch {
+            Some(batch) => empty(a, [batch, rows, columns], product.result),
+            None => empty(a, [rows, columns], product.result),
+        };
         let shapes = Shapes {
-            matrices: [b, a, &out].map(|x| (x.shape().dims(), x.dtype)),
+            matrices: [b, a, &out].map(|x| (sides(x), x.dtype)),
+            batch: batch.unwrap_or(1),
             transposed: [flip_b, flip_a],
             bias: bias.is_some(),
         };
@@ -114,13 +120,51 @@ impl Library {
         let Some(plan) = plan else {
             return Ok(None);
         };
-        let mut tensors = vec![b, a, &out];
+        let (addend, factor) = product.addend.unwrap_or((&out, 0.0));
+        let (mut tensors, factors) = (vec![b, a, addend, &out], [product.scale, factor]);
         tensors.extend(bias);
         self.side.submit(&tensors, move |stream, addresses| {
-            Ok(plan.enqueue(addresses, stream.cu_stream().cast())?)
+            Ok(plan.enqueue(addresses, factors, stream.cu_stream().cast())?)
         })?;
         Ok(Some(out))
     }
+}
+
+/// The rows and columns of a matrix, or of each in a batch.
+fn sides(x: &CubeTensor) -> [usize; 2] {
+    [2, 1].map(|back| x.shape()[x.rank() - back])
+}
+
+/// Of `batch` row-major matrices that lie end to end.
+fn layout(
+    ([rows, columns], dtype): ([usize; 2], DType),
+    batch: usize,
+) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
+    let element = match dtype {
+        DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+        _ => sys::cudaDataType::CUDA_R_32F,
+    };
+    let layout =
+        result::create_matrix_layout(element, columns as u64, rows as u64, columns as i64)?;
+    if batch > 1 {
+        let (count, stride) = (batch as i32, (rows * columns) as i64);
+        // SAFETY: the layout was just made, and each value has the type of its attribute.
+        unsafe {
+            result::set_matrix_layout_attribute(
+                layout,
+                Layout::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                (&raw const count).cast(),
+                size_of_val(&count),
+            )?;
+            result::set_matrix_layout_attribute(
+                layout,
+                Layout::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                (&raw const stride).cast(),
+                size_of_val(&stride),
+            )?;
+        }
+    }
+    Ok(layout)
 }
 
 fn describe<T>(
@@ -161,13 +205,7 @@ impl Plan {
                 &workspace,
             )?;
         }
-        let [b, a, out] = shapes.matrices.map(|([rows, columns], dtype)| {
-            let element = match dtype {
-                DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
-                _ => sys::cudaDataType::CUDA_R_32F,
-            };
-            result::create_matrix_layout(element, columns as u64, rows as u64, columns as i64)
-        });
+        let [b, a, out] = shapes.matrices.map(|matrix| layout(matrix, shapes.batch));
         let layouts @ [b, a, out] = [b?, a?, out?];
 
         let preference = result::create_matmul_pref()?;
@@ -205,30 +243,35 @@ impl Plan {
         }
     }
 
-    /// `addresses` are those of `b`, `a`, the result and any bias.
-    fn enqueue(&self, addresses: &[u64], stream: sys::cudaStream_t) -> Result<(), CublasError> {
-        if let Some(bias) = addresses.get(3) {
+    /// `addresses` are those of `b`, `a`, the addend, the result and any bias. The factors are the
+    /// product's and the addend's.
+    fn enqueue(
+        &self,
+        addresses: &[u64],
+        [alpha, beta]: [f32; 2],
+        stream: sys::cudaStream_t,
+    ) -> Result<(), CublasError> {
+        if let Some(bias) = addresses.get(4) {
             describe(
                 self.description,
                 Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                 bias,
             )?;
         }
-        let [b, a, out] = [0, 1, 2].map(|at| addresses[at] as *mut c_void);
-        let (one, zero) = (1.0_f32, 0.0_f32);
+        let [b, a, addend, out] = [0, 1, 2, 3].map(|at| addresses[at] as *mut c_void);
         // SAFETY: the layouts were made from these tensors' shapes, and the side stream keeps
         // CubeCL off their memory until the product is done.
         unsafe {
             result::matmul(
                 self.handle,
                 self.description,
-                (&raw const one).cast(),
-                (&raw const zero).cast(),
+                (&raw const alpha).cast(),
+                (&raw const beta).cast(),
                 b,
                 self.layouts[0],
                 a,
                 self.layouts[1],
-                out,
+                addend,
                 self.layouts[2],
                 out,
                 self.layouts[2],

@@ -5,6 +5,7 @@ pub mod adamw;
 mod cublaslt;
 mod elementwise;
 mod linear;
+pub mod muon;
 mod norm;
 mod stream;
 mod sums;
@@ -18,6 +19,7 @@ use burn_cubecl::{CubeBackend, CubeDevice};
 use super::launch::empty;
 use crate::layers::{Layer, LayerPath, Layers};
 use norm::Norm;
+pub(super) use sums::column_sums;
 
 /// Runs `$body` with `$F` as the element type of the f32 or bf16 tensor `$x`.
 macro_rules! with_float {
@@ -91,8 +93,13 @@ impl Layers for CubeBackend {
 }
 
 /// The contiguous `x` under another shape with as many elements.
-fn view<const D: usize>(x: &CubeTensor, shape: [usize; D]) -> CubeTensor {
+pub(super) fn view<const D: usize>(x: &CubeTensor, shape: [usize; D]) -> CubeTensor {
     burn_cubecl::ops::reshape(x.clone(), shape.into())
+}
+
+/// A contiguous `x` that may be changed in place: a copy, if it is shared.
+fn owned(x: CubeTensor) -> CubeTensor {
+    into_contiguous(if x.can_mut() { x } else { x.copy() })
 }
 
 fn len(x: &CubeTensor) -> usize {

@@ -1,4 +1,4 @@
-//! Scoring and exact top-k on tensor cores, for bf16 rows of 16 columns.
+//! Scoring and exact top-k on tensor cores, for bf16 rows of 16 to 128 columns.
 //!
 //! A cube takes eight lines and stores no score at all: it computes them anew in each pass, one for
 //! the softmax denominators, three for a radix select and one to settle the last ties.
@@ -12,9 +12,10 @@ use cubecl::prelude::*;
 
 use super::ptx::{count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
 use super::tile::{lane, plane};
-use crate::gpu::launch::{CUBE, buffer, empty, launch, upload};
+use crate::gpu::launch::{CUBE, buffer, empty, launch};
+use crate::gpu::quota::{Quota, upload_quota};
 use crate::gpu::top_k::first_ties;
-use crate::problem::Scoring;
+use crate::problem::{self, Scoring};
 use scores::{Rows, RowsLaunch, own_line};
 
 /// Lines in a cube: as many as its planes, so that each plane can search one line's histogram.
@@ -24,19 +25,23 @@ const LINES: u32 = 8;
 const DIGIT_BITS: u32 = 10;
 const DIGITS: u32 = 1 << DIGIT_BITS;
 
+/// The score of a required unit. All others are capped below it, NaN too.
+const REQUIRED_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
+
 /// One more than the digits, so that equal digits of different lines fall in different banks.
 const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
 
 pub fn select_on_tensor_cores(
     queries: CubeTensor,
     keys: CubeTensor,
-    counts: &[u32],
+    quota: &problem::Quota,
     words: usize,
     sizes: Scoring,
 ) -> CubeTensor {
     let (queries, keys) = (into_contiguous(queries), into_contiguous(keys));
-    let [bits, tied] =
-        [(); 2].map(|()| empty(&keys, [sizes.heads * sizes.lines() * words], DType::I32));
+    let (len, any_required) = (sizes.heads * sizes.lines() * words, quota.each > 0);
+    let [bits, tied, required] =
+        [len, len, if any_required { len } else { 1 }].map(|len| empty(&keys, [len], DType::I32));
     let cubes = CubeCount::new_1d((sizes.heads * sizes.lines().div_ceil(LINES as usize)) as u32);
     let rows = || {
         RowsLaunch::new(
@@ -50,6 +55,7 @@ pub fn select_on_tensor_cores(
             sizes.last_weight,
             sizes.scale * std::f32::consts::LOG2_E,
             sizes.proxies,
+            sizes.rank / 16,
         )
     };
     launch!(
@@ -58,10 +64,12 @@ pub fn select_on_tensor_cores(
         cubes,
         CUBE,
         rows(),
-        upload(&keys.client, counts),
+        upload_quota(&keys.client, quota),
         buffer(&bits),
         buffer(&tied),
-        words as u32
+        buffer(&required),
+        words as u32,
+        any_required
     );
     bits
 }
@@ -101,8 +109,32 @@ fn join(bits: u32) -> u32 {
     word
 }
 
+/// Each plane writes the bitmap of its line's required units.
+#[cube]
+fn mark_required(rows: &Rows, quota: &Quota, required: &mut [u32], words: u32) {
+    let line = rows.line(plane());
+    if line < rows.lines {
+        for word in range_stepped(lane(), words, 32u32) {
+            let mut marked = 0u32;
+            for index in 0..quota.required(rows.head()) {
+                let unit = quota.unit(line, index);
+                marked |= u32::cast_from(unit / 32 == word) << (unit % 32);
+            }
+            required[((rows.head() * rows.lines + line) * words + word) as usize] = marked;
+        }
+    }
+}
+
 #[cube(launch_unchecked, create_dummy_kernel)]
-fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut [u32], words: u32) {
+fn select_eight_lines(
+    rows: &Rows,
+    quota: &Quota,
+    bits: &mut [u32],
+    tied: &mut [u32],
+    required: &mut [u32],
+    words: u32,
+    #[comptime] any_required: bool,
+) {
     let histogram = reserve_shared(comptime!(4 * LINES * HISTOGRAM_STRIDE));
     let mut thresholds = Shared::<[u32]>::new_slice(LINES as usize);
     let mut missing = Shared::<[u32]>::new_slice(LINES as usize);
@@ -111,7 +143,10 @@ fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut 
     }
     if UNIT_POS < LINES {
         thresholds[UNIT_POS as usize] = 0;
-        missing[UNIT_POS as usize] = counts[rows.head() as usize];
+        missing[UNIT_POS as usize] = quota.count(rows.head());
+    }
+    if any_required {
+        mark_required(rows, quota, required, words);
     }
     let proxies = rows.load_proxies();
     let exponents = rows.exponents(&proxies);
@@ -145,11 +180,19 @@ fn select_eight_lines(rows: &Rows, counts: &[u32], bits: &mut [u32], tied: &mut 
                 #[unroll]
                 for side in 0..2usize {
                     let (line, cut) = (own_line(side), cuts[side] >> known);
+                    let mut marked = 0u32;
+                    if any_required {
+                        let last = min(rows.line(line), rows.lines - 1);
+                        marked = required
+                            [((rows.head() * rows.lines + last) * words + word) as usize]
+                            >> (lane() / 4);
+                    }
                     let mut higher = 0u32;
                     let mut equal = 0u32;
                     #[unroll]
                     for i in 0..4usize {
-                        let (score, bit) = (scores[2 * i + side], comptime!(1u32 << (8 * i)));
+                        let bit = comptime!(1u32 << (8 * i));
+                        let score = select(marked & bit != 0, REQUIRED_SCORE, scores[2 * i + side]);
                         let exists = 32 * word + lane() / 4 + comptime!(8 * i as u32) < rows.units;
                         higher |= select(exists && score >> known > cut, bit, 0u32);
                         equal |= select(exists && score >> known == cut, bit, 0u32);

@@ -3,15 +3,15 @@
 
 use cubecl::prelude::*;
 
-use super::{DIGIT_BITS, LINES};
-use crate::gpu::cuda::ptx::{Words, exp2, log2, mma_values, shuffle};
+use super::{LINES, REQUIRED_SCORE};
+use crate::gpu::cuda::ptx::{Words, exp2, log2, mma_add_values, mma_values, shuffle};
 use crate::gpu::cuda::tile::{lane, plane};
 use crate::gpu::dims::LOWEST;
 use crate::gpu::scoring::filled;
 
-const HIGHEST_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
+const HIGHEST_SCORE: u32 = REQUIRED_SCORE - 1;
 
-/// Four of a row's values. Products do not care in which order the columns come.
+/// Four of the 16 values in a *chunk* of a row. Products do not care in which order the columns come.
 type Quarter = Vector<u32, Const<2>>;
 
 #[derive(CubeType, CubeLaunch)]
@@ -29,25 +29,43 @@ pub struct Rows {
     rate: f32,
     #[cube(comptime)]
     proxies: usize,
+    #[cube(comptime)]
+    chunks: usize,
+}
+
+/// The right operands for each proxy of the cube's lines.
+#[derive(CubeType)]
+pub struct Proxies {
+    first_chunk: Array<Quarter>,
+    /// The other chunks, by proxy, chunk and lane. They would not fit in registers beside the keys.
+    rest: Shared<[Quarter]>,
 }
 
 /// What a lane holds of one row from each of 32 units: the units `lane / 4 + 8 * i`.
 #[derive(CubeType)]
 struct Keys {
-    /// Left operands for `i` of 0 and 1, and of 2 and 3.
+    /// For each chunk, left operands for `i` of 0 and 1, and of 2 and 3.
     operands: Array<Words>,
     /// 0 for a row that does not exist.
     weights: Array<f32>,
+    #[cube(comptime)]
+    chunks: usize,
 }
 
 #[cube]
 impl Keys {
     /// The products with one proxy: entry `2 * i + side` is for the lane's line `side`.
-    fn logits(&self, proxy: Quarter) -> Array<f32> {
+    fn logits(&self, proxies: &Proxies, #[comptime] proxy: usize) -> Array<f32> {
         let mut logits = Array::<f32>::new(8usize);
         #[unroll]
         for half in 0..2usize {
-            let products = mma_values(self.operands[half], proxy);
+            let mut products = mma_values(self.operands[half], proxies.first_chunk[proxy]);
+            #[unroll]
+            for chunk in 1..self.chunks {
+                let at = comptime!((proxy * (self.chunks - 1) + chunk - 1) * 32);
+                let right = proxies.rest[at + lane() as usize];
+                products = mma_add_values(self.operands[2 * chunk + half], right, products);
+            }
             #[unroll]
             for i in 0..4usize {
                 logits[4 * half + i] = products.extract(i);
@@ -74,54 +92,75 @@ impl Rows {
         CUBE_POS_X % self.lines.div_ceil(LINES) * LINES + index
     }
 
-    /// A right operand for each proxy.
-    pub fn load_proxies(&self) -> Array<Quarter> {
-        let mut proxies = Array::<Quarter>::new(self.proxies);
+    /// The lane's quarter of a chunk of `row`, which counts over all heads.
+    fn place(&self, row: u32, chunk: usize) -> usize {
+        (row as usize * self.chunks + chunk) * 4 + lane() as usize % 4
+    }
+
+    /// The whole cube calls this together.
+    pub fn load_proxies(&self) -> Proxies {
+        let (mut first_chunk, others) = (
+            Array::<Quarter>::new(self.proxies),
+            comptime!(self.chunks - 1),
+        );
+        let mut rest =
+            Shared::<[Quarter]>::new_slice(comptime!((self.proxies * others * 32).max(1)));
         #[unroll]
         for proxy in 0..self.proxies {
             let row = min(
                 self.line(lane() / 4) * self.proxies as u32 + proxy as u32,
                 self.query_rows - 1,
             );
-            proxies[proxy] =
-                self.queries[((self.head() * self.query_rows + row) * 4 + lane() % 4) as usize];
+            let row = self.head() * self.query_rows + row;
+            first_chunk[proxy] = self.queries[self.place(row, 0usize)];
+            if comptime!(others > 0) {
+                for chunk in range_stepped(plane() as usize, others, LINES as usize) {
+                    rest[(proxy * others + chunk) * 32 + lane() as usize] =
+                        self.queries[self.place(row, chunk + 1)];
+                }
+            }
         }
-        proxies
+        sync_cube();
+        Proxies { first_chunk, rest }
     }
 
     /// The `part`-th row of each unit in the bitmap's `word`.
     fn load_keys(&self, word: u32, part: u32) -> Keys {
-        let mut operands = Array::<Words>::new(2usize);
+        let mut operands = Array::<Words>::new(comptime!(2 * self.chunks));
         let mut weights = Array::<f32>::new(4usize);
+        let mut rows = Array::<u32>::new(4usize);
         #[unroll]
-        for half in 0..2usize {
+        for i in 0..4usize {
+            let unit = 32 * word + lane() / 4 + comptime!(8 * i as u32);
+            let (row, last) = (unit * self.rows_per_unit + part, self.key_rows - 1);
+            rows[i] = self.head() * self.key_rows + min(row, last);
+            weights[i] = select(
+                row < last,
+                1.0f32,
+                select(row == last, self.last_weight, 0.0f32),
+            );
+        }
+        #[unroll]
+        for at in 0..comptime!(2 * self.chunks) {
             let mut operand = Words::empty();
             #[unroll]
             for i in 0..2usize {
-                let (row, last) = (
-                    (32 * word + lane() / 4 + comptime!(8 * (2 * half + i) as u32))
-                        * self.rows_per_unit
-                        + part,
-                    self.key_rows - 1,
-                );
-                let values = self.keys
-                    [((self.head() * self.key_rows + min(row, last)) * 4 + lane() % 4) as usize];
+                let values = self.keys[self.place(rows[at % 2 * 2 + i], at / 2)];
                 operand.insert(i, values.extract(0usize));
                 operand.insert(comptime!(i + 2), values.extract(1usize));
-                weights[2 * half + i] = select(
-                    row < last,
-                    1.0f32,
-                    select(row == last, self.last_weight, 0.0f32),
-                );
             }
-            operands[half] = operand;
+            operands[at] = operand;
         }
-        Keys { operands, weights }
+        Keys {
+            operands,
+            weights,
+            chunks: self.chunks,
+        }
     }
 
     /// For each proxy and side, the log of the softmax's denominator times the line's proxies; huge
     /// for a proxy that does not exist. The whole cube calls this together.
-    pub fn exponents(&self, proxies: &Array<Quarter>) -> Array<f32> {
+    pub fn exponents(&self, proxies: &Proxies) -> Array<f32> {
         let count = comptime!(2 * self.proxies);
         let mut highest = filled(f32::new(LOWEST), count);
         let mut sums = filled(0.0f32, count);
@@ -130,7 +169,7 @@ impl Rows {
                 let keys = self.load_keys(word, part);
                 #[unroll]
                 for proxy in 0..self.proxies {
-                    let logits = keys.logits(proxies[proxy]);
+                    let logits = keys.logits(proxies, proxy);
                     #[unroll]
                     for side in 0..2usize {
                         let state = comptime!(2 * proxy + side);
@@ -195,19 +234,14 @@ impl Rows {
     }
 
     /// The bits of the lane's eight scores among the units of `word`, ordered as [`Keys::logits`].
-    pub fn scores(
-        &self,
-        word: u32,
-        proxies: &Array<Quarter>,
-        exponents: &Array<f32>,
-    ) -> Array<u32> {
+    pub fn scores(&self, word: u32, proxies: &Proxies, exponents: &Array<f32>) -> Array<u32> {
         let mut scores = filled(0.0f32, 8usize);
         for part in 0..self.rows_per_unit {
             let keys = self.load_keys(word, part);
             let mut masses = filled(0.0f32, 8usize);
             #[unroll]
             for proxy in 0..self.proxies {
-                let logits = keys.logits(proxies[proxy]);
+                let logits = keys.logits(proxies, proxy);
                 #[unroll]
                 for i in 0..8usize {
                     masses[i] += exp2(fma(logits[i], self.rate, -exponents[2 * proxy + i % 2]));
