@@ -9,17 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::GuardConfig;
 
-/// How keys are chosen.
+/// Whether attention is sparse.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mode {
-    /// By learned predictors, after a dense first stage.
+    /// Keys are chosen by the config's [`selector`](AttentionConfig::selector).
     #[default]
     Dsv,
-    /// All of them.
+    /// Every query attends to every key.
     Dense,
-    /// The nearest in time and space: a baseline.
+    /// Keys are chosen by [`SelectorKind::Window`], whatever the config's selector.
     Window,
 }
 
@@ -46,6 +46,20 @@ impl fmt::Display for Mode {
     }
 }
 
+/// The built-in [`Selector`](crate::Selector)s.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SelectorKind {
+    /// DSV's low-rank predictors, which learn during a dense first stage.
+    #[default]
+    Learned,
+    /// Mean-pooled Q·K. It has no parameters and needs no first stage.
+    Pooled,
+    /// The nearest keys in time and space, at one density and with no tail: a baseline.
+    Window,
+}
+
 /// How each head's density is set, when no `density` fixes it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,8 +77,15 @@ pub enum Budget {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AttentionConfig {
-    /// How keys are chosen.
+    /// Whether attention is sparse.
     pub mode: Mode,
+    /// How keys are chosen.
+    pub selector: SelectorKind,
+    /// The tiles nearest to a group that it always takes, within its budget. With single keys a tile
+    /// is 64 of them.
+    pub near: usize,
+    /// Blocks that always attend to every key, counted from 0. The budgets are for the others.
+    pub dense_blocks: Vec<usize>,
     /// Queries that share a selection: 32, 64 or 128.
     pub group: usize,
     /// Lets stage 2 use the largest group, up to `group`, whose queries share this much of their
@@ -84,7 +105,7 @@ pub struct AttentionConfig {
     pub budget: Budget,
     /// Ends stage 1 at exactly this step.
     pub dense_steps: Option<u64>,
-    /// Otherwise stage 1 lasts at least this long,
+    /// Otherwise only the learned selector has a stage 1. It lasts at least this long,
     pub min_dense_steps: u64,
     /// and ends when the predictors reach this skill,
     pub skill: f64,
@@ -106,6 +127,9 @@ impl Default for AttentionConfig {
     fn default() -> Self {
         Self {
             mode: Mode::Dsv,
+            selector: SelectorKind::Learned,
+            near: 0,
+            dense_blocks: Vec::new(),
             group: 128,
             group_overlap: None,
             unit: Unit::Tile128,
@@ -150,12 +174,50 @@ impl AttentionConfig {
         self.predictor.validate()
     }
 
+    /// [`validate`](Self::validate), for a model of so many `blocks`.
+    pub fn validate_for(&self, blocks: usize) -> Result<(), Error> {
+        match self.dense_blocks.iter().find(|&&block| block >= blocks) {
+            Some(block) => Err(Error::Setting(format!(
+                "dense_blocks names block {block}, but the model has {blocks}, counted from 0"
+            ))),
+            None => self.validate(),
+        }
+    }
+
+    /// What `mode` and `selector` come to; `None` for dense attention.
+    pub fn selector_in_use(&self) -> Option<SelectorKind> {
+        match self.mode {
+            Mode::Dsv => Some(self.selector),
+            Mode::Dense => None,
+            Mode::Window => Some(SelectorKind::Window),
+        }
+    }
+
+    /// Whether predictors choose the keys, and so have to learn.
+    pub fn learns(&self) -> bool {
+        self.selector_in_use() == Some(SelectorKind::Learned)
+    }
+
+    /// Whether keys are chosen by what they hold. Only then is there a profile for budgets to follow.
+    pub fn selects_by_content(&self) -> bool {
+        self.selector_in_use().is_some() && !self.is_window()
+    }
+
+    fn is_window(&self) -> bool {
+        self.selector_in_use() == Some(SelectorKind::Window)
+    }
+
     pub(crate) fn pattern(&self, group: usize) -> Result<Pattern, Error> {
-        Ok(Pattern::new(group, self.unit)?.with_tail(self.tail && self.mode != Mode::Window))
+        Ok(Pattern::new(group, self.unit)?.with_tail(self.tail && !self.is_window()))
+    }
+
+    /// Whether budgets follow the profile, the ramp and the dispatcher.
+    pub(crate) fn adapts(&self) -> bool {
+        self.selects_by_content() && self.density.is_none()
     }
 
     pub(crate) fn is_guarded(&self) -> bool {
-        self.mode == Mode::Dsv && self.density.is_none() && self.guard.every > 0
+        self.adapts() && self.guard.every > 0
     }
 
     /// The mean density that the user asked for.

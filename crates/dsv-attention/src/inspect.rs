@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use dsv_kernels::{Density, Error, Selection};
-use dsv_predictor::{Audit, Calibration, HeadProfile, Shards};
+use dsv_kernels::{Density, Error};
+use dsv_predictor::{Audit, Calibration, HeadProfile, OneRank, Shards};
 use serde::Serialize;
 
+use crate::SparseAttention;
 use crate::config::without_tail;
-use crate::{Mode, SparseAttention};
 
 /// What one block will do on the next step.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -33,7 +33,7 @@ pub struct HeadMeasurement {
     pub density: f32,
     /// The norm of the output's difference from dense attention's, over the norm of the latter.
     pub error: f32,
-    /// Recall less density, at the config's density: of the predictor, of mean pooling, and at best.
+    /// Recall less density, at the config's density: of the selector, of mean pooling, and at best.
     gains: [f32; 3],
 }
 
@@ -52,13 +52,13 @@ impl HeadMeasurement {
         }
     }
 
-    /// The predictor's (recall - density) / (best recall - density), at the config's density
+    /// The selector's (recall - density) / (best recall - density), at the config's density
     /// whatever the block ran with. It is 1 when there is nothing to choose.
     pub fn skill(&self) -> f32 {
         self.share_of_best(self.gains[0])
     }
 
-    /// The same with no predictor, for a group's mean query times a unit's mean key.
+    /// The same for a group's mean query times a unit's mean key.
     pub fn pooled_skill(&self) -> f32 {
         self.share_of_best(self.gains[1])
     }
@@ -112,71 +112,27 @@ impl SparseAttention {
     ) -> Result<Vec<HeadMeasurement>, Error> {
         let [q, k, v] = self.detached([q, k, v]);
         let output = self.attend(block, q.clone(), k.clone(), v.clone())?;
-        self.audit(block, [&q, &k, &v, &output], None)
+        self.measure_heads_on(block, [&q, &k, &v], &output, &OneRank)
     }
 
     /// [`measure_heads`](Self::measure_heads) on this rank's tokens, given its `output` too. Every
     /// rank gets the same result.
     #[doc(hidden)]
-    pub fn measure_heads_across(
+    pub fn measure_heads_on(
         &self,
         block: usize,
         [q, k, v]: [&Tensor<4>; 3],
         output: &Tensor<4>,
         shards: &dyn Shards,
     ) -> Result<Vec<HeadMeasurement>, Error> {
-        let tensors = self.detached([q, k, v, output]);
-        self.audit(block, tensors.each_ref(), Some(shards))
-    }
-
-    /// The keys of the group that holds the query `token`.
-    pub fn attended_keys(
-        &self,
-        block: usize,
-        token: usize,
-        q: &Tensor<4>,
-        k: &Tensor<4>,
-    ) -> Result<AttendedKeys, Error> {
-        self.keys_of(block, token, [q, k], None)
-    }
-
-    /// [`attended_keys`](Self::attended_keys) on this rank's tokens. Every rank gets the same result.
-    #[doc(hidden)]
-    pub fn attended_keys_across(
-        &self,
-        block: usize,
-        token: usize,
-        [q, k]: [&Tensor<4>; 2],
-        shards: &dyn Shards,
-    ) -> Result<AttendedKeys, Error> {
-        self.keys_of(block, token, [q, k], Some(shards))
-    }
-
-    fn select_all_heads(
-        &self,
-        block: usize,
-        [q, k]: [&Tensor<4>; 2],
-        shards: Option<&dyn Shards>,
-    ) -> Result<Option<Selection>, Error> {
-        let heads: Vec<usize> = (0..self.run.heads).collect();
-        match shards {
-            None => self.selection(block, q, k),
-            Some(shards) => self.select_across(block, &heads, [q, k], shards),
-        }
-    }
-
-    fn audit(
-        &self,
-        block: usize,
-        [q, k, v, output]: [&Tensor<4>; 4],
-        shards: Option<&dyn Shards>,
-    ) -> Result<Vec<HeadMeasurement>, Error> {
-        let (run, predictor) = (&self.run, self.predictor(block)?);
-        let audit = Audit::new([q, k], run.pattern, run.measuring_key(block), shards)?;
+        let (run, [q, k, v, output]) = (&self.run, self.detached([q, k, v, output]));
+        let selection = self.select_on(block, &self.all_heads(), [&q, &k], shards)?;
+        let audit = Audit::new([&q, &k], run.pattern, run.measuring_key(block), shards)?;
         let target = without_tail(run.config.target(), run.pattern);
-        let rivals = audit.rivals(predictor, target)?;
-        let (coverage, errors) = match self.select_all_heads(block, [q, k], shards)? {
-            Some(selection) => (audit.coverage(&selection)?, audit.errors(v, output)?),
+        let own = self.observation(block, audit.sample(), [&q, &k], shards)?;
+        let rivals = audit.rivals(&own, target)?;
+        let (coverage, errors) = match selection {
+            Some(selection) => (audit.coverage(&selection)?, audit.errors(&v, &output)?),
             None => (vec![[1.0; 2]; run.heads], vec![0.0; run.heads]),
         };
         let heads = coverage.into_iter().zip(errors).zip(rivals);
@@ -190,15 +146,30 @@ impl SparseAttention {
             .collect())
     }
 
-    fn keys_of(
+    /// The keys of the group that holds the query `token`.
+    pub fn attended_keys(
+        &self,
+        block: usize,
+        token: usize,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+    ) -> Result<AttendedKeys, Error> {
+        self.attended_keys_on(block, token, [q, k], &OneRank)
+    }
+
+    /// [`attended_keys`](Self::attended_keys) on this rank's tokens. Every rank gets the same result.
+    #[doc(hidden)]
+    pub fn attended_keys_on(
         &self,
         block: usize,
         token: usize,
         [q, k]: [&Tensor<4>; 2],
-        shards: Option<&dyn Shards>,
+        shards: &dyn Shards,
     ) -> Result<AttendedKeys, Error> {
-        let (pattern, heads, [q, k]) = (self.run.pattern, self.run.heads, self.detached([q, k]));
-        let [tokens, keys] = [&q, &k].map(|x| shards.map_or(x.dims()[2], Shards::tokens));
+        self.check_block(block)?;
+        let (pattern, heads) = (self.run.pattern, self.run.heads);
+        let mut groups = self.held_groups([q, k], shards);
+        let [tokens, keys] = groups.tokens;
         if token >= tokens {
             return Err(Error::Shape(format!(
                 "there is no query {token}: the sequence has {tokens}"
@@ -210,26 +181,23 @@ impl SparseAttention {
             pattern.units(keys),
         );
         let queries = group * size..tokens.min((group + 1) * size);
-        // Every group's list of single keys would take gigabytes.
-        let (q, place) = match shards {
-            Some(shards) => (q, shards.held(size).binary_search(&group)),
-            None if self.run.config.mode == Mode::Window => (q, Ok(group)),
-            None => (q.narrow(2, queries.start, queries.len()), Ok(0)),
-        };
-        let selection = self.select_all_heads(block, [&q, &k], shards)?;
+        // Every group's list of single keys would take gigabytes, so each rank selects for one.
+        let place = groups.indices.binary_search(&group);
+        let first = place.unwrap_or(0) * size;
+        groups.indices = vec![groups.indices[first / size]];
+        let q = q.clone().narrow(2, first, size.min(q.dims()[2] - first));
+        let select =
+            |budgets| self.select(block, &self.all_heads(), budgets, [&q, k], &groups, shards);
+        let selection = self.budgets(block).map(select).transpose()?;
         let mut chosen = vec![f32::from(selection.is_none()); heads * units];
-        if let (Some(selection), Ok(place)) = (selection, place) {
-            let lists = selection.to_lists()?;
-            let of_heads = lists.chunks(pattern.groups(q.dims()[2]));
-            for (chosen, lists) in chosen.chunks_mut(units).zip(of_heads) {
-                lists[place].iter().for_each(|&unit| chosen[unit] = 1.0);
+        if let (Some(selection), Ok(_)) = (selection, place) {
+            for (chosen, list) in chosen.chunks_mut(units).zip(selection.to_lists()?) {
+                list.into_iter().for_each(|unit| chosen[unit] = 1.0);
             }
         }
-        if let Some(shards) = shards {
-            let own = TensorData::new(chosen, [1, heads, units, 1]);
-            let all = shards.sum(Tensor::from_data(own, (&q.device(), DType::F32)))?;
-            chosen = all.into_data().iter().collect();
-        }
+        let own = TensorData::new(chosen, [1, heads, units, 1]);
+        let all = shards.sum(Tensor::from_data(own, (&self.run.device, DType::F32)))?;
+        let chosen: Vec<f32> = all.into_data().iter().collect();
         let unit = pattern.unit().keys();
         let keys_of = |chosen: &[f32]| (0..keys).filter(|key| chosen[key / unit] > 0.0).collect();
         Ok(AttendedKeys {

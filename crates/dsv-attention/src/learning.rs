@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error};
-use dsv_predictor::{Calibration, HeadProfile, Lesson};
+use dsv_predictor::{Calibration, HeadProfile, Lesson, OneRank};
 
 use crate::across::Ranks;
 use crate::config::without_tail;
 use crate::{Comparison, SparseAttention, Stage};
+
+/// The dispatcher times a rank's queries against up to this many keys, where the rank has fewer.
+const TIMED_KEYS: usize = 1 << 15;
 
 /// What attention did during one step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,9 +26,9 @@ pub struct StepReport {
     /// The mean over blocks, on the steps when the predictors learn.
     pub predictor_loss: Option<f32>,
     /// The mean over heads, on the steps when the profiler runs. In stage 1 it is what the
-    /// predictors would reach at the target density; in stage 2 a dense block counts as 1.
+    /// selector would reach at the target density; in stage 2 a dense block counts as 1.
     pub recall: Option<f32>,
-    /// The smoothed skill of the predictors, on the same steps.
+    /// The smoothed skill of the selector, on the same steps.
     pub skill: Option<f32>,
     /// The guard's verdict, on the steps when it was given two losses.
     pub comparison: Option<Comparison>,
@@ -70,16 +73,13 @@ impl SparseAttention {
         }
         run.schedule.advance(&run.config, run.pattern);
         run.replan();
-        if let Some([q, k]) = pending
-            .example
-            .filter(|_| run.schedule.needs_calibration(&run.config))
+        if let Some((block, tensors)) = pending.example
+            && run.schedule.needs_calibration(&run.config)
         {
-            let predictor = &self.predictors[0];
-            run.schedule.calibration = Some(match ranks {
-                None => Calibration::measure(predictor, &q, &k, run.pattern),
-                Some(ranks) => ranks.calibrate(predictor, [q, k], pending.keys, run.pattern),
-            }?);
-            run.replan();
+            let mut limit = self.calibrate(block, tensors, pending.keys)?.limit().get();
+            ranks.map_or(Ok(()), |ranks| ranks.average(vec![&mut limit]))?;
+            self.run.schedule.calibration = Some(Calibration::pinned(Density::saturating(limit)));
+            self.run.replan();
         }
         Ok(StepReport {
             stage,
@@ -90,6 +90,24 @@ impl SparseAttention {
             skill,
             comparison,
         })
+    }
+
+    /// Times this rank alone. Its keys are repeated towards the sequence's `keys`, since sparse
+    /// attention would seem slower on a short shard than it is on the whole.
+    fn calibrate(
+        &self,
+        block: usize,
+        [q, k]: [Tensor<4>; 2],
+        keys: Option<usize>,
+    ) -> Result<Calibration, Error> {
+        let copies = (keys.unwrap_or(0).min(TIMED_KEYS) / k.dims()[2]).max(1);
+        let (k, mut line) = (k.repeat_dim(2, copies), self.clone());
+        // The positions are the whole sequence's.
+        line.set_positions(&[]);
+        let (heads, groups) = (self.all_heads(), self.held_groups([&q, &k], &OneRank));
+        let select =
+            |budgets: &[_]| line.select(block, &heads, budgets, [&q, &k], &groups, &OneRank);
+        Calibration::measure_with(select, &q, &k, self.run.pattern)
     }
 
     /// Returns the mean loss. A block whose loss is not finite keeps its weights.

@@ -2,7 +2,8 @@
 //! serves every block of a Burn model, in place of `attention(q, k, v)`.
 //!
 //! In stage 1 it is dense while its predictors learn. In stage 2 it is sparse, and they go on
-//! learning. Neighbouring tokens share their keys, so order the sequence to keep neighbours together.
+//! learning. Mean pooling, a window or a [`Selector`] of your own can take their place, and those
+//! need no stage 1. Neighbouring tokens share their keys, so order the sequence to keep neighbours together.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -33,15 +34,17 @@ mod guard;
 mod inspect;
 mod learning;
 mod module;
+mod nearness;
 mod observe;
 mod record;
 mod schedule;
+mod selection;
+mod selector;
 mod snapshot;
-mod window;
 
 use burn::tensor::{Device, Tensor};
-pub use config::{AttentionConfig, Budget, Mode};
-pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Unit};
+pub use config::{AttentionConfig, Budget, Mode, SelectorKind};
+pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Summary, Unit};
 #[doc(hidden)]
 pub use dsv_predictor::Shards;
 pub use dsv_predictor::{Loss, PredictorConfig};
@@ -50,6 +53,7 @@ pub use inspect::{AttendedKeys, BlockStatus, HeadMeasurement};
 pub use learning::StepReport;
 pub use module::{Measurement, SparseAttention};
 pub use schedule::Stage;
+pub use selector::{Ranking, Selector, SelectorInput};
 pub use snapshot::{Snapshot, State};
 
 /// The kernels that attention runs on `device`, unless a config turns tensor cores off.

@@ -4,13 +4,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor};
-use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection};
-use dsv_predictor::{Optimizer, Predictor, Sample};
+use dsv_kernels::{Error, KernelPath, Pattern};
+use dsv_predictor::{OneRank, Optimizer, Predictor, Sample};
 use dsv_random::Key;
 
+use crate::nearness::Nearness;
 use crate::observe::Pending;
 use crate::schedule::{BlockPlan, Schedule};
-use crate::{AttentionConfig, Mode, Stage, window};
+use crate::{AttentionConfig, Mode, Selector, SelectorKind, Stage};
 
 /// The attention of every block of one model. Its Burn record holds the predictors, the stage and
 /// the budgets; a [`snapshot`](Self::snapshot) adds the predictors' optimiser, for an exact resume.
@@ -18,6 +19,7 @@ use crate::{AttentionConfig, Mode, Stage, window};
 /// Tensors are `[batch, heads, tokens, head_dim]`, of any float type.
 #[derive(Module, Debug)]
 pub struct SparseAttention {
+    /// One for each block with the learned selector, and none with any other.
     pub(crate) predictors: Vec<Predictor>,
     pub(crate) run: Run,
 }
@@ -29,19 +31,17 @@ pub(crate) struct Run {
     pub pattern: Pattern,
     pub heads: usize,
     pub seed: u64,
+    pub device: Device,
     pub optimizers: Vec<Optimizer>,
     pub schedule: Schedule,
     pub plan: Vec<BlockPlan>,
     pub pending: Shared<Pending>,
     /// Why the schedule of a loaded record could not be used. Burn's loader cannot be told.
     pub refusal: Option<Error>,
-    positions: Arc<[[u32; 3]]>,
-    /// The window for the sizes last seen.
-    window: Shared<Option<(Scope, Selection)>>,
+    pub nearness: Nearness,
+    /// The user's selector, which stands in for the pooled one.
+    pub own_selector: Option<Arc<dyn Selector>>,
 }
-
-/// `[batch, heads, queries, keys]`, and the queries' groups when they are not the whole sequence.
-type Scope = ([usize; 4], Option<Vec<usize>>);
 
 /// What `&self` methods may change. A clone of the module shares it.
 #[derive(Clone, Debug, Default)]
@@ -60,16 +60,12 @@ impl Run {
 
     /// Drops what the current step has gathered, and the cached window.
     pub fn forget_tensors(&mut self) {
-        (self.pending, self.window) = Default::default();
+        (self.pending, self.nearness) = (Shared::default(), self.nearness.uncached());
     }
 
     pub fn replan(&mut self) {
         let pattern = self.config.pattern(self.schedule.group(&self.config));
-        let pattern = pattern.expect("validated when the module was made");
-        if pattern.group() != self.pattern.group() {
-            self.window = Shared::default();
-        }
-        self.pattern = pattern;
+        self.pattern = pattern.expect("validated when the module was made");
         self.plan = self.schedule.plan(&self.config, self.pattern, self.heads);
     }
 }
@@ -94,9 +90,15 @@ impl AttentionConfig {
         seed: u64,
         device: &Device,
     ) -> Result<SparseAttention, Error> {
-        self.validate()?;
+        self.validate_for(blocks)?;
+        if heads == 0 || head_dim == 0 {
+            return Err(Error::Setting(format!(
+                "attention needs heads and columns, not {heads} x {head_dim}"
+            )));
+        }
+        let learned = self.selector == SelectorKind::Learned;
         let key = Key::new(seed, "predictor weights");
-        let predictors = (0..blocks as u64).map(|block| {
+        let predictors = (0..blocks as u64).filter(|_| learned).map(|block| {
             self.predictor
                 .init(heads, head_dim, key.with(block), device)
         });
@@ -106,13 +108,14 @@ impl AttentionConfig {
             pattern: self.pattern(self.group)?,
             heads,
             seed,
+            device: device.clone().without_autodiff(),
             optimizers: predictors.iter().map(Optimizer::new).collect(),
             schedule: Schedule::new(self, blocks),
             plan: Vec::new(),
             pending: Shared::default(),
             refusal: None,
-            positions: Arc::default(),
-            window: Shared::default(),
+            nearness: Nearness::default(),
+            own_selector: None,
         };
         run.replan();
         Ok(SparseAttention { predictors, run })
@@ -120,6 +123,18 @@ impl AttentionConfig {
 }
 
 impl SparseAttention {
+    /// Chooses keys by `selector`, on the schedule of [`SelectorKind::Pooled`]: with no predictors,
+    /// and no stage 1 unless `dense_steps` asks for one. Records and snapshots do not hold it.
+    #[must_use]
+    pub fn with_selector(mut self, selector: impl Selector + 'static) -> Self {
+        (self.predictors, self.run.optimizers) = Default::default();
+        self.run.config.selector = SelectorKind::Pooled;
+        self.run.own_selector = Some(Arc::new(selector));
+        self.run.forget_tensors();
+        self.run.replan();
+        self
+    }
+
     /// Attention for `block`. When `q` is tracked by autodiff, the predictors learn from it too.
     /// A trainer that recomputes blocks calls [`observe`](Self::observe) and
     /// [`attend`](Self::attend) itself.
@@ -147,7 +162,7 @@ impl SparseAttention {
     ) -> Result<Tensor<4>, Error> {
         let (given, computed) = (q.dtype(), self.dtype(&q));
         let [q, k, v] = [q, k, v].map(|x| x.cast(computed));
-        let selection = self.selection(block, &q, &k)?;
+        let selection = self.select_on(block, &self.all_heads(), [&q, &k], &OneRank)?;
         Ok(dsv_kernels::attention(q, k, v, selection.as_ref())?.cast(given))
     }
 
@@ -159,7 +174,7 @@ impl SparseAttention {
         k: &Tensor<4>,
     ) -> Result<Measurement, Error> {
         let [q, k] = self.detached([q, k]);
-        let Some(selection) = self.selection(block, &q, &k)? else {
+        let Some(selection) = self.select_on(block, &self.all_heads(), [&q, &k], &OneRank)? else {
             return Ok(Measurement {
                 recall: 1.0,
                 density: 1.0,
@@ -178,16 +193,14 @@ impl SparseAttention {
         self.run.schedule.stage(&self.run.config)
     }
 
-    /// Gives the window each token's frame, row and column, in the sequence's order. Without them it
-    /// takes the sequence as a line.
+    /// Gives the window and the near tiles each token's frame, row and column, in the sequence's
+    /// order. Without them they take the sequence as a line.
     pub fn set_positions(&mut self, positions: &[[u32; 3]]) {
-        if *self.run.positions != *positions {
-            (self.run.positions, self.run.window) = (positions.into(), Shared::default());
-        }
+        self.run.nearness.set_positions(positions);
     }
 
-    /// Changes how keys are chosen, to compare the modes on the same weights. [`Mode::Dsv`] stays
-    /// dense until the predictors have been through stage 1.
+    /// Changes how keys are chosen, to compare the modes on the same weights. The learned
+    /// selector stays dense until its predictors have been through stage 1.
     pub fn set_mode(&mut self, mode: Mode) {
         self.run.config.mode = mode;
         self.run.replan();
@@ -198,16 +211,15 @@ impl SparseAttention {
         tensors.map(|x| x.clone().inner().cast(self.dtype(x)))
     }
 
-    pub(crate) fn predictor(&self, block: usize) -> Result<&Predictor, Error> {
-        if let Some(refusal) = &self.run.refusal {
-            return Err(refusal.clone());
-        }
-        let blocks = self.predictors.len();
-        self.predictors.get(block).ok_or_else(|| {
-            Error::Shape(format!(
+    pub(crate) fn check_block(&self, block: usize) -> Result<(), Error> {
+        let blocks = self.run.plan.len();
+        match &self.run.refusal {
+            Some(refusal) => Err(refusal.clone()),
+            None if block >= blocks => Err(Error::Shape(format!(
                 "there is no block {block}: the attention was made for {blocks}"
-            ))
-        })
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The type that attention computes in on the device of `x`.
@@ -217,39 +229,5 @@ impl SparseAttention {
         } else {
             DType::F32
         }
-    }
-
-    pub(crate) fn selection(
-        &self,
-        block: usize,
-        q: &Tensor<4>,
-        k: &Tensor<4>,
-    ) -> Result<Option<Selection>, Error> {
-        let (predictor, run) = (self.predictor(block)?, &self.run);
-        let Some(budgets) = &run.plan[block] else {
-            return Ok(None);
-        };
-        if run.config.mode == Mode::Dsv {
-            return predictor.select(q, k, run.pattern, budgets).map(Some);
-        }
-        let [batch, heads, queries, _] = q.dims();
-        let sizes = [batch, heads, queries, k.dims()[2]];
-        self.window((sizes, None), budgets[0], &q.device())
-            .map(Some)
-    }
-
-    pub(crate) fn window(
-        &self,
-        scope: Scope,
-        budget: Density,
-        device: &Device,
-    ) -> Result<Selection, Error> {
-        let (run, mut cached) = (&self.run, self.run.window.lock());
-        if let Some((_, selection)) = cached.as_ref().filter(|(made_for, _)| *made_for == scope) {
-            return Ok(selection.clone());
-        }
-        let (sizes, groups) = (scope.0, scope.1.as_deref());
-        let made = window::nearest(&run.positions, run.pattern, budget, sizes, groups, device)?;
-        Ok(cached.insert((scope, made)).1.clone())
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::Error;
-use dsv_predictor::{Lesson, Observation, Sample, Shards, critical_overlap};
+use dsv_predictor::{Lesson, Observation, OneRank, Sample, Shards, critical_overlap};
 use dsv_random::Key;
 
 use crate::grouping::SIZES;
-use crate::{Mode, SparseAttention, Stage};
+use crate::{SparseAttention, Stage};
 
 /// What the current step has observed.
 #[derive(Clone, Debug, Default)]
@@ -20,65 +20,66 @@ pub(crate) struct Pending {
     /// At each of the group sizes.
     pub overlaps: Vec<[f32; 2]>,
     pub keys: Option<usize>,
-    /// One block's Q and K, for the dispatcher to time.
-    pub example: Option<[Tensor<4>; 2]>,
+    /// One block with its Q and K, for the dispatcher to time.
+    pub example: Option<(usize, [Tensor<4>; 2])>,
+    /// Batches that each block has sampled.
+    batches: BTreeMap<usize, u64>,
 }
 
 impl SparseAttention {
     /// Lets the predictor of `block`, and the profiler, learn from a training batch. Call it once
     /// for each block and batch, and not for recomputed or held-out ones.
     pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
-        self.observe_with(block, [q, k], None)
+        self.observe_on(block, [q, k], &OneRank)
     }
 
-    pub(crate) fn observe_with(
+    /// [`observe`](Self::observe) on this rank's tokens.
+    #[doc(hidden)]
+    pub fn observe_on(
         &self,
         block: usize,
         [q, k]: [&Tensor<4>; 2],
-        shards: Option<&dyn Shards>,
+        shards: &dyn Shards,
     ) -> Result<(), Error> {
-        let (predictor, run, mut pending) =
-            (self.predictor(block)?, &self.run, self.run.pending.lock());
+        self.check_block(block)?;
+        let (run, mut pending) = (&self.run, self.run.pending.lock());
         let (config, step) = (&run.config, run.schedule.step);
-        pending.keys = Some(shards.map_or(k.dims()[2], Shards::tokens));
-        let profiling = step.is_multiple_of(config.profile_every);
-        let learning = run.schedule.learns_fast(config, run.pattern)
-            || step.is_multiple_of(config.predictor.sparse_learn_every);
-        if config.mode != Mode::Dsv || !(profiling || learning) {
+        pending.keys = Some(shards.tokens(k.dims()[2]));
+        let profiling = config.selects_by_content() && step.is_multiple_of(config.profile_every);
+        let learning = config.learns()
+            && (profiling
+                || run.schedule.learns_fast(config, run.pattern)
+                || step.is_multiple_of(config.predictor.sparse_learn_every));
+        if config.dense_blocks.contains(&block) {
+            return Ok(());
+        }
+        // The step that ends stage 1 is not known until it has ended.
+        if config.adapts() && self.sparse_below().is_none() && pending.example.is_none() {
+            pending.example = Some((block, self.detached([q, k])));
+        }
+        if !(profiling || learning) {
             return Ok(());
         }
         let [q, k] = self.detached([q, k]);
-        let batch = pending.lessons.get(&block).map_or(0, Vec::len);
+        let batches = pending.batches.entry(block).or_default();
         let key = Key::new(run.seed, "observed groups")
             .with(step)
             .with(block as u64)
-            .with(batch as u64);
-        let pattern = run.pattern;
-        let sample = match (shards, profiling) {
-            (None, true) => Sample::for_profiling(&q, &k, pattern, key),
-            (None, false) => Sample::for_learning(&q, &k, pattern, key),
-            (Some(shards), true) => Sample::for_profiling_across(&q, &k, pattern, key, shards),
-            (Some(shards), false) => Sample::for_learning_across(&q, &k, pattern, key, shards),
-        }?;
-        let lesson = match shards {
-            None => predictor.study(&q, &k, &sample),
-            Some(shards) => predictor.study_across(&q, &k, &sample, shards),
-        }?;
+            .with(*batches);
+        *batches += 1;
+        let sample = Sample::draw(&q, &k, run.pattern, key, profiling, shards)?;
+        if learning {
+            let lesson = self.predictors[block].study_on(&q, &k, &sample, shards)?;
+            pending.lessons.entry(block).or_default().push(lesson);
+        }
         if profiling {
-            let observation = match shards {
-                None => Observation::new(&sample, &lesson, &k),
-                Some(shards) => Observation::across(&sample, &lesson, &k, shards),
-            }?;
+            let observation = self.observation(block, &sample, [&q, &k], shards)?;
             pending.observations.push((block, observation));
         }
         if profiling && config.group_overlap.is_some() && self.stage() == Stage::Dense {
             let [large, small] =
                 SIZES.map(|size| critical_overlap([&q, &k], size, key.with(u64::MAX), shards));
             pending.overlaps.push([large?, small?]);
-        }
-        pending.lessons.entry(block).or_default().push(lesson);
-        if run.schedule.calibration.is_none() {
-            pending.example.get_or_insert([q, k]);
         }
         Ok(())
     }

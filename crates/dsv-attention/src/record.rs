@@ -58,7 +58,7 @@ impl Run {
         let saved: Saved<serde_json::Value> = serde_json::from_slice(bytes).map_err(damaged)?;
         check_version(saved.version)?;
         let schedule = Schedule::deserialize(saved.schedule).map_err(damaged)?;
-        check_blocks(schedule.profile.blocks().len(), self.optimizers.len())?;
+        check_blocks(schedule.profile.blocks().len(), self.plan.len())?;
         Ok(schedule)
     }
 }
@@ -101,6 +101,7 @@ impl Module for Run {
     fn to_device(mut self, device: &Device) -> Self {
         let optimizers = self.optimizers.into_iter();
         self.optimizers = optimizers.map(|it| it.to_device(device)).collect();
+        self.device = device.clone().without_autodiff();
         self.forget_tensors();
         self
     }

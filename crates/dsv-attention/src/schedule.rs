@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::without_tail;
 use crate::grouping::Overlap;
 use crate::guard::Guard;
-use crate::{AttentionConfig, Budget, Mode};
+use crate::{AttentionConfig, Budget};
 
 /// The share of attention that [`Budget::Mass`] keeps.
 const KEPT_MASS: f32 = 0.9;
@@ -48,7 +48,7 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     pub fn new(config: &AttentionConfig, blocks: usize) -> Self {
-        let at_once = config.mode == Mode::Dsv && config.dense_steps == Some(0);
+        let at_once = config.learns() && config.dense_steps == Some(0);
         Self {
             step: 0,
             switched_after: at_once.then_some(0),
@@ -59,18 +59,23 @@ impl Schedule {
         }
     }
 
+    /// The last step of stage 1, once it has ended.
+    fn switch(&self, config: &AttentionConfig) -> Option<u64> {
+        config.selector_in_use()?;
+        match config.learns() {
+            true => self.switched_after,
+            false => Some(config.dense_steps.unwrap_or(0)).filter(|&last| self.step >= last),
+        }
+    }
+
     pub fn stage(&self, config: &AttentionConfig) -> Stage {
-        let sparse = match config.mode {
-            Mode::Dsv => self.switched_after.is_some(),
-            Mode::Dense => false,
-            Mode::Window => self.step >= config.dense_steps.unwrap_or(0),
-        };
-        if sparse { Stage::Sparse } else { Stage::Dense }
+        self.switch(config).map_or(Stage::Dense, |_| Stage::Sparse)
     }
 
     /// Queries in a group on the next step.
     pub fn group(&self, config: &AttentionConfig) -> usize {
         self.switched_after
+            .or(self.switch(config))
             .map_or(config.group, |_| self.overlap.group(config))
     }
 
@@ -99,15 +104,15 @@ impl Schedule {
                     || config.max_dense_steps.is_some_and(|last| self.step >= last)
             }
         };
-        if due && config.mode == Mode::Dsv {
+        if due && config.learns() {
             self.switched_after.get_or_insert(self.step);
         }
     }
 
     /// Whether the dispatcher needs a timing that has not been made.
     pub fn needs_calibration(&self, config: &AttentionConfig) -> bool {
-        self.switched_after.is_some()
-            && config.density.is_none()
+        self.switch(config).is_some()
+            && config.adapts()
             && config
                 .sparse_below
                 .or(self.calibration.map(Calibration::limit))
@@ -116,22 +121,39 @@ impl Schedule {
 
     /// What each block does on the next step.
     pub fn plan(&self, config: &AttentionConfig, pattern: Pattern, heads: usize) -> Vec<BlockPlan> {
-        let blocks = self.profile.blocks().len();
-        if self.stage(config) == Stage::Dense {
-            return vec![None; blocks];
+        let blocks = 0..self.profile.blocks().len();
+        let free = Vec::from_iter(
+            blocks
+                .clone()
+                .filter(|it| !config.dense_blocks.contains(it)),
+        );
+        let mut plan = vec![None; blocks.len()];
+        let of_free = self.plan_of(&free, config, pattern, heads);
+        for (&block, budgets) in free.iter().zip(of_free.unwrap_or_default()) {
+            plan[block] = budgets;
         }
-        if config.mode == Mode::Window || config.density.is_some() {
-            return vec![Some(vec![without_tail(config.target(), pattern); heads]); blocks];
+        plan
+    }
+
+    /// The plans of the `blocks` that are not pinned dense; `None` while all are dense.
+    fn plan_of(
+        &self,
+        blocks: &[usize],
+        config: &AttentionConfig,
+        pattern: Pattern,
+        heads: usize,
+    ) -> Option<Vec<BlockPlan>> {
+        let switch = self.switch(config)?;
+        if !config.adapts() {
+            let budgets = vec![without_tail(config.target(), pattern); heads];
+            return Some(vec![Some(budgets); blocks.len()]);
         }
-        let Some(dispatcher) = config
-            .sparse_below
-            .map(Calibration::pinned)
-            .or(self.calibration)
-        else {
-            return vec![None; blocks];
-        };
+        // Until the device is timed, predictors wait, and other selectors take sparse to be faster.
+        let untimed = (!config.learns()).then_some(Calibration::pinned(Density::FULL));
+        let pinned = config.sparse_below.map(Calibration::pinned);
+        let dispatcher = pinned.or(self.calibration).or(untimed)?;
         // Each budget falls from 1 to its goal by the same factor at every step of the ramp.
-        let into_ramp = self.step + 1 - self.switched_after.unwrap_or(0);
+        let into_ramp = self.step + 1 - switch;
         let progress = (into_ramp as f32 / config.ramp_steps.max(1) as f32).min(1.0);
         let of_block = |goals: &[Density]| {
             let budgets: Vec<_> = goals
@@ -143,14 +165,18 @@ impl Schedule {
                 .prefers_sparse(Density::saturating(mean + pattern.tail_density()))
                 .then_some(budgets)
         };
-        self.goals(config, pattern, heads)
-            .chunks(heads)
-            .map(of_block)
-            .collect()
+        let goals = self.goals(blocks, config, pattern, heads);
+        Some(goals.chunks(heads).map(of_block).collect())
     }
 
     /// Every head's budget at the end of the ramp, block by block.
-    fn goals(&self, config: &AttentionConfig, pattern: Pattern, heads: usize) -> Vec<Density> {
+    fn goals(
+        &self,
+        blocks: &[usize],
+        config: &AttentionConfig,
+        pattern: Pattern,
+        heads: usize,
+    ) -> Vec<Density> {
         let boost = if config.is_guarded() {
             self.guard.boost()
         } else {
@@ -159,9 +185,10 @@ impl Schedule {
         let raised = |density: Density| Density::saturating(density.get() * boost);
         let (mean, all) = (
             without_tail(raised(config.mean_density), pattern),
-            self.profile.blocks().len() * heads,
+            blocks.len() * heads,
         );
-        let profiled: Vec<&HeadProfile> = self.profile.blocks().iter().flatten().collect();
+        let of_block = |&block: &usize| &self.profile.blocks()[block];
+        let profiled: Vec<&HeadProfile> = blocks.iter().flat_map(of_block).collect();
         match config.budget {
             _ if profiled.len() != all => vec![mean; all],
             Budget::Shared => share_density(&profiled, mean),

@@ -31,7 +31,7 @@ pub struct State {
 pub struct Snapshot {
     /// What is not a tensor.
     pub state: State,
-    /// Each block's predictor and its optimiser's moments, in f32.
+    /// Each block's predictor and its optimiser's moments, in f32. Only the learned selector has any.
     pub tensors: BTreeMap<String, TensorData>,
 }
 
@@ -68,14 +68,18 @@ impl SparseAttention {
         )
     }
 
-    /// Goes on from `snapshot`. If it does not fit this module, nothing changes.
+    /// Goes on from `snapshot`. If it does not fit this module, nothing changes. Predictors are
+    /// restored where both have them, so a snapshot of one selector serves another.
     pub fn restore(&mut self, snapshot: Snapshot) -> Result<(), Error> {
         let Snapshot { state, mut tensors } = snapshot;
-        let blocks = self.predictors.len();
+        let blocks = self.run.plan.len();
         check_version(state.version)?;
-        check_blocks(state.optimizer_steps.len(), blocks)?;
+        if !state.optimizer_steps.is_empty() {
+            check_blocks(state.optimizer_steps.len(), blocks)?;
+        }
         check_blocks(state.schedule.profile.blocks().len(), blocks)?;
-        let (mut predictors, mut optimizers) = (self.predictors.clone(), Vec::new());
+        let (mut predictors, mut optimizers) =
+            (self.predictors.clone(), self.run.optimizers.clone());
         for (block, (predictor, steps)) in
             predictors.iter_mut().zip(state.optimizer_steps).enumerate()
         {
@@ -91,7 +95,7 @@ impl SparseAttention {
                 Ok::<_, Error>(Tensor::from_data(data, (&device, DType::F32)))
             });
             predictor.set_weights(weights?)?;
-            optimizers.push(Optimizer::resume(predictor, [first?, second?], steps)?);
+            optimizers[block] = Optimizer::resume(predictor, [first?, second?], steps)?;
         }
         (self.predictors, self.run.optimizers) = (predictors, optimizers);
         self.run.adopt(state.schedule);

@@ -64,7 +64,7 @@ impl Split<'_> {
         let (given, computed) = (q.dtype(), attention.dtype(&q));
         let inputs = [q, k, v].map(|x| x.cast(computed));
         let output = attend(group, placement, plan, inputs, |heads, tensors, lane| {
-            Ok(attention.select_across(block, heads, tensors, lane)?)
+            Ok(attention.select_on(block, heads, tensors, lane)?)
         });
         Ok(output.map_err(|error| group.explain(error))?.cast(given))
     }
@@ -72,11 +72,8 @@ impl Split<'_> {
     /// Lets the predictors and the profiler learn, and now and then the planner measure.
     pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
         self.plan(block, &[q, k])?;
-        match self.lane.group.ranks() {
-            1 => self.attention.observe(block, q, k),
-            _ => self.attention.observe_across(block, [q, k], &self.lane),
-        }
-        .map_err(|error| self.lane.group.explain(error))?;
+        let observed = self.attention.observe_on(block, [q, k], &self.lane);
+        observed.map_err(|error| self.lane.group.explain(error))?;
         if self.orders.measure[block] {
             let measured = self.measure_union(block, [q, k]);
             measured.map_err(|error| self.lane.group.explain(error))?;
@@ -100,7 +97,7 @@ impl Split<'_> {
             },
         ) = (self.attention, &self.lane);
         let heads: Vec<usize> = (0..q.dims()[1]).collect();
-        let Some(selection) = attention.select_across(block, &heads, [q, k], &self.lane)? else {
+        let Some(selection) = attention.select_on(block, &heads, [q, k], &self.lane)? else {
             return Ok(());
         };
         let unions = Lists::read(&selection, q)?.unions(placement.tokens());

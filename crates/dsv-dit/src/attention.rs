@@ -36,6 +36,7 @@ impl SelfAttention for DenseAttention {
     }
 }
 
+/// Under autodiff it learns too, so end each training step with [`SparseAttention::end_step`].
 impl SelfAttention for SparseAttention {
     fn attend(
         &self,
@@ -44,7 +45,7 @@ impl SelfAttention for SparseAttention {
         k: Tensor<4>,
         v: Tensor<4>,
     ) -> Result<Tensor<4>, Error> {
-        Ok(SparseAttention::attend(self, block, q, k, v)?)
+        Ok(self.forward(block, q, k, v)?)
     }
 }
 

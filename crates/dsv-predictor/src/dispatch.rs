@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use burn::tensor::{Device, Tensor};
-use dsv_kernels::{Density, Error, Pattern, backward, forward};
+use dsv_kernels::{Density, Error, Pattern, Selection, backward, forward};
 use serde::{Deserialize, Serialize};
 
 use crate::Predictor;
@@ -35,6 +35,17 @@ impl Calibration {
         k: &Tensor<4>,
         pattern: Pattern,
     ) -> Result<Self, Error> {
+        let select = |budgets: &[Density]| predictor.select(q, k, pattern, budgets);
+        Self::measure_with(select, q, k, pattern)
+    }
+
+    /// [`measure`](Self::measure) for any way to `select` keys within each head's budget.
+    pub fn measure_with(
+        select: impl Fn(&[Density]) -> Result<Selection, Error>,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        pattern: Pattern,
+    ) -> Result<Self, Error> {
         let ([batch, heads, queries, head_dim], keys) = (q.dims(), k.dims()[2]);
         let spare = dsv_kernels::spare_memory(&q.device()).unwrap_or(u64::MAX) as f64;
         let bytes = |density| {
@@ -51,7 +62,7 @@ impl Calibration {
             let mut density = 1.0;
             let seconds = seconds_a_call(&q.device(), || {
                 let selection = budget
-                    .map(|budget| predictor.select(q, k, pattern, &vec![budget; heads]))
+                    .map(|budget| select(&vec![budget; heads]))
                     .transpose()?;
                 density = selection.as_ref().map_or(1.0, |it| it.density().get());
                 let attended = forward(q.clone(), k.clone(), k.clone(), selection.as_ref())?;

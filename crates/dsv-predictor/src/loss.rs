@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::predictor::{key_run, project};
 use crate::sample::rows_at;
-use crate::{Predictor, Sample};
+use crate::{OneRank, Predictor, Sample, Shards};
 
 /// Keeps logarithms and quotients finite.
 const TINY: f32 = 1e-12;
@@ -41,34 +41,46 @@ pub struct Lesson {
 impl Predictor {
     /// Takes the loss on `sample`, which was drawn from this `q` and `k`.
     pub fn study(&self, q: &Tensor<4>, k: &Tensor<4>, sample: &Sample) -> Result<Lesson, Error> {
+        self.study_on(q, k, sample, &OneRank)
+    }
+
+    /// [`study`](Self::study) on this rank's tokens. Every rank gets the same loss, and the mean of
+    /// their gradients is the gradient.
+    #[doc(hidden)]
+    pub fn study_on(
+        &self,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        sample: &Sample,
+        shards: &dyn Shards,
+    ) -> Result<Lesson, Error> {
+        let (own, run) = (k.dims()[2], key_run(sample.pattern));
         let (queries, keys) = self.summarise(q, k, sample.pattern)?;
-        let (queries, keys) = (queries.rows(), keys.rows());
-        let proxies = match self.loss {
-            Loss::Kl => dsv_kernels::MAX_PROXIES.min(queries.dims()[2]),
-            Loss::Cosine => 1,
-        };
-        let sampled = rows_at(
-            queries,
-            sample
-                .groups
-                .iter()
-                .flat_map(|group| group * proxies..(group + 1) * proxies),
-        );
+        let (sampled, keys) = (sample.rows(&queries, shards)?, keys.rows());
+
+        // The joined keys are a leaf, and each rank carries its own rows' gradient on by hand.
         let weights = self.weights().autodiff().require_grad();
         let (low_queries, low_keys) =
             project(&weights, sampled.autodiff(), keys.clone().autodiff());
-        let predicted = unit_scores(low_queries, low_keys, k.dims()[2], sample);
+        let all_keys = shards.join(low_keys.inner(), run)?;
+        let all_keys = all_keys.autodiff().require_grad();
+        let predicted = unit_scores(low_queries, all_keys.clone(), shards.tokens(own), sample);
         let loss = match self.loss {
             Loss::Kl => divergence(sample.mass.clone().autodiff(), predicted.clone()),
             Loss::Cosine => {
-                let rows = keys.dims()[2] as f32;
-                let gram = keys.clone().swap_dims(2, 3).matmul(keys) / rows;
-                cosine_loss(&weights, sample.queries.clone(), gram)
+                let gram = shards.sum(keys.clone().swap_dims(2, 3).matmul(keys.clone()))?;
+                let rows = all_keys.dims()[2] as f32;
+                cosine_loss(&weights, sample.queries.clone(), gram / rows)
             }
         };
-        let gradient = weights
-            .grad_remove(&mut loss.backward())
-            .expect("the loss depends on the weights");
+        let mut found = loss.backward();
+        let gradient = weights.grad_remove(&mut found);
+        let mut gradient = gradient.expect("the loss depends on the weights");
+        if let Some(of_all_keys) = all_keys.grad_remove(&mut found) {
+            let held = rows_at(of_all_keys, shards.held(own, run).into_iter());
+            let part = keys.swap_dims(2, 3).matmul(held).sum_dim(0) * shards.ranks() as f32;
+            gradient = gradient + Tensor::cat(vec![part.zeros_like(), part], 0);
+        }
         Ok(Lesson {
             loss: loss.inner(),
             gradient,
@@ -78,7 +90,7 @@ impl Predictor {
 }
 
 /// The selection kernel's scores, for the sampled groups alone and differentiable.
-pub(crate) fn unit_scores(
+fn unit_scores(
     low_queries: Tensor<4>,
     low_keys: Tensor<4>,
     keys: usize,
@@ -108,7 +120,7 @@ pub(crate) fn unit_scores(
         .reshape([batch, heads, groups, units])
 }
 
-pub(crate) fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
+fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
     (truth.clone() * ((truth + TINY).log() - (predicted + TINY).log()))
         .sum_dim(3)
         .mean()
@@ -116,7 +128,7 @@ pub(crate) fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
 
 /// A query's true scores are K·t and its predicted ones K·p, for two short vectors t and p. So
 /// their products come from `gram`, the mean of kᵀk, and no row of scores is formed.
-pub(crate) fn cosine_loss(weights: &Tensor<4>, queries: Tensor<4>, gram: Tensor<4>) -> Tensor<1> {
+fn cosine_loss(weights: &Tensor<4>, queries: Tensor<4>, gram: Tensor<4>) -> Tensor<1> {
     let ([.., head_dim, rank], gram) = (weights.dims(), gram.autodiff());
     let [of_queries, of_keys] = [0, 1].map(|side| weights.clone().narrow(0, side, 1));
     let queries = queries.autodiff();

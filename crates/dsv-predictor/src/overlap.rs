@@ -1,40 +1,36 @@
 //! How many of their critical keys the queries of a group share.
 
 use burn::tensor::Tensor;
-use dsv_kernels::{Error, Unit, attention_mass};
+use dsv_kernels::{Error, Unit};
 use dsv_random::Key;
 
 use crate::Shards;
 use crate::profile::CRITICAL_MASS;
 use crate::sample::read;
-use crate::shards::{own_share, rows_of, whole};
+use crate::shards::{mean_attention, rows_of};
 
 /// The queries that stand for a group, one from each quarter.
 const PROBES: usize = 4;
 
 /// The share of one query's critical keys that are critical for another query of the same random
-/// group of `size`, averaged over pairs, heads and the batch. With `shards`, `q` and `k` hold this
+/// group of `size`, averaged over pairs, heads and the batch. `q` and `k` hold this
 /// rank's tokens, and every rank gets the same result.
 #[doc(hidden)]
 pub fn critical_overlap(
     [q, k]: [&Tensor<4>; 2],
     size: usize,
     key: Key,
-    shards: Option<&dyn Shards>,
+    shards: &dyn Shards,
 ) -> Result<f32, Error> {
-    let tokens = shards.map_or(q.dims()[2], Shards::tokens);
+    let tokens = shards.tokens(q.dims()[2]);
     let stretch = size.min(tokens) / PROBES;
     if stretch == 0 {
         return Ok(1.0);
     }
     let first = key.below(PROBES as u64, (tokens / size).max(1)) * size;
     let rows = (0..PROBES).map(|probe| first + probe * stretch + key.below(probe as u64, stretch));
-    let queries = rows_of(q.clone(), 1, &rows.collect::<Vec<_>>(), shards)?;
-    let mut shares = attention_mass(&queries, k, 1, Unit::Key)?;
-    if let Some(shards) = shards {
-        shares = shares * own_share(&queries, k, shards)?;
-    }
-    let shares = whole(shares.swap_dims(2, 3), 1, shards)?.swap_dims(2, 3);
+    let queries = rows_of(q.clone(), 1, rows, shards)?;
+    let shares = mean_attention(&queries, k, 1, Unit::Key, shards)?;
     let keys = shares.dims()[3];
     let shares = read(shares)?;
     if shares.iter().any(|share| !share.is_finite()) {

@@ -111,15 +111,24 @@ impl Predictor {
         pattern: Pattern,
         budgets: &[Density],
     ) -> Result<Selection, Error> {
+        let [queries, keys] = self.summaries(q, k, pattern)?;
+        dsv_kernels::select(&queries, &keys, pattern, budgets)
+    }
+
+    /// The low-rank rows of the queries and of the keys, whose products rank the keys.
+    pub fn summaries(
+        &self,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        pattern: Pattern,
+    ) -> Result<[Summary; 2], Error> {
         let (queries, keys) = self.summarise(q, k, pattern)?;
         let (low_queries, low_keys) = project(&self.weights(), queries.rows(), keys.rows());
         let dtype = scoring_type(q);
-        dsv_kernels::select(
-            &queries.with_rows(low_queries.cast(dtype))?,
-            &keys.with_rows(low_keys.cast(dtype))?,
-            pattern,
-            budgets,
-        )
+        Ok([
+            queries.with_rows(low_queries.cast(dtype))?,
+            keys.with_rows(low_keys.cast(dtype))?,
+        ])
     }
 
     /// `[2, heads, head_dim, rank]`: Q's projection, then K's.
@@ -148,6 +157,9 @@ impl Predictor {
             return Err(Error::Shape(format!(
                 "{heads:?} are not among the predictor's {all} heads"
             )));
+        }
+        if heads.iter().copied().eq(0..all) {
+            return Ok(self.clone());
         }
         let weights = rows_at(self.weights().swap_dims(1, 2), heads.iter().copied());
         Ok(Self {
@@ -188,8 +200,20 @@ impl Predictor {
     }
 }
 
+/// The rows that a predictor would project, as they are: the means of eight runs in each group of
+/// queries, and of each run of 16 keys in a tile. Their products rank the keys with no parameters.
+pub fn pooled(q: &Tensor<4>, k: &Tensor<4>, pattern: Pattern) -> Result<[Summary; 2], Error> {
+    let means = |x: &Tensor<4>, run| {
+        Summary::means(x, run)?.map(x.dims()[2], |rows| Ok(rows.cast(scoring_type(q))))
+    };
+    Ok([
+        means(q, pattern.group() / MAX_PROXIES)?,
+        means(k, key_run(pattern))?,
+    ])
+}
+
 /// A model in bf16 is scored in bf16 too, which takes the selection to the tensor cores.
-pub(crate) fn scoring_type(q: &Tensor<4>) -> DType {
+fn scoring_type(q: &Tensor<4>) -> DType {
     if q.dtype() == DType::BF16 {
         DType::BF16
     } else {

@@ -1,12 +1,12 @@
-//! How sparse each head is, and how much of its attention the predictor finds at each density.
+//! How sparse each head is, and how much of its attention the selection finds at each density.
 
 use burn::tensor::Tensor;
-use dsv_kernels::{Density, Error, critical_keys};
+use dsv_kernels::{Density, Error, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::sample::rows_at;
-use crate::shards::critical_keys_across;
-use crate::{Lesson, Sample, Shards};
+use crate::shards::count_critical_keys;
+use crate::{Lesson, OneRank, Sample, Shards};
 
 /// The densities at which recall is kept; between them it is interpolated.
 pub(crate) const GRID: [f32; 12] = [
@@ -28,6 +28,8 @@ pub struct Observation {
     /// `[batch, heads, groups, units]`
     mass: Tensor<4>,
     predicted: Tensor<4>,
+    /// For each group, or for none, the units that are taken first whatever their scores.
+    first: Vec<Vec<usize>>,
     /// `[batch, heads, queries]`
     critical: Tensor<3>,
     keys: usize,
@@ -37,29 +39,40 @@ pub struct Observation {
 impl Observation {
     /// Sets a lesson's prediction beside its sample's truth, and counts critical keys.
     pub fn new(sample: &Sample, lesson: &Lesson, k: &Tensor<4>) -> Result<Self, Error> {
-        Self::counting(sample, lesson, k.dims()[2], |queries| {
-            critical_keys(queries, k, CRITICAL_MASS)
-        })
+        Self::of_scores(sample, lesson.predicted.clone(), k, &OneRank)
     }
 
-    /// [`new`](Self::new), with this rank's `k`. Every rank gets the same observation.
+    /// Sets a selection beside its sample's truth. Each sampled group takes the units that `first`
+    /// lists, then the others by the products of this rank's `summaries` of queries and keys. Every
+    /// rank gets the same observation.
     #[doc(hidden)]
-    pub fn across(
+    pub fn of_selection(
         sample: &Sample,
-        lesson: &Lesson,
+        first: Vec<Vec<usize>>,
+        summaries: Option<[Summary; 2]>,
         k: &Tensor<4>,
         shards: &dyn Shards,
     ) -> Result<Self, Error> {
-        Self::counting(sample, lesson, shards.tokens(), |queries| {
-            critical_keys_across(queries, k, CRITICAL_MASS, shards)
+        let scores = match summaries {
+            Some([queries, keys]) => {
+                let rows = sample.rows(&queries, shards)?;
+                let each = rows.dims()[2] / sample.groups.len();
+                let keys = shards.join_summaries(keys)?;
+                keys.scores(&rows, each, sample.pattern.unit())?
+            }
+            None => sample.mass.zeros_like(),
+        };
+        Ok(Self {
+            first,
+            ..Self::of_scores(sample, scores, k, shards)?
         })
     }
 
-    fn counting(
+    fn of_scores(
         sample: &Sample,
-        lesson: &Lesson,
-        keys: usize,
-        critical: impl FnOnce(&Tensor<4>) -> Result<Tensor<3>, Error>,
+        predicted: Tensor<4>,
+        k: &Tensor<4>,
+        shards: &dyn Shards,
     ) -> Result<Self, Error> {
         let count = sample.queries.dims()[2];
         let queries = rows_at(
@@ -68,9 +81,10 @@ impl Observation {
         );
         Ok(Self {
             mass: sample.mass.clone(),
-            predicted: lesson.predicted.clone(),
-            critical: critical(&queries)?,
-            keys,
+            predicted,
+            first: Vec::new(),
+            critical: count_critical_keys(&queries, k, CRITICAL_MASS, shards)?,
+            keys: shards.tokens(k.dims()[2]),
             unit: sample.pattern.unit().keys(),
         })
     }
@@ -79,6 +93,7 @@ impl Observation {
     pub(crate) fn ranked_by(&self, predicted: Tensor<4>) -> Self {
         Self {
             predicted,
+            first: Vec::new(),
             ..self.clone()
         }
     }
@@ -86,7 +101,7 @@ impl Observation {
     /// Reads the measurements back, and averages them for each head.
     pub fn read(&self) -> Vec<HeadProfile> {
         let ([batch, heads, groups, units], queries) = (self.mass.dims(), self.critical.dims()[2]);
-        let [mass, predicted] =
+        let [mass, mut predicted] =
             [&self.mass, &self.predicted].map(|x| x.to_data().iter().collect::<Vec<f32>>());
         let mut profiles = vec![
             HeadProfile {
@@ -96,10 +111,15 @@ impl Observation {
             };
             heads
         ];
-        for (line, (mass, predicted)) in mass.chunks(units).zip(predicted.chunks(units)).enumerate()
-        {
+        let lines = mass.chunks(units).zip(predicted.chunks_mut(units));
+        for (line, (mass, predicted)) in lines.enumerate() {
+            // A score is at most 1.
+            let first = self.first.get(line % groups).into_iter().flatten();
+            for (place, &unit) in first.rev().enumerate() {
+                predicted[unit] = 2.0 + place as f32;
+            }
             let head = &mut profiles[line / groups % heads];
-            for (total, ranking) in [(&mut head.recall, predicted), (&mut head.best, mass)] {
+            for (total, ranking) in [(&mut head.recall, &*predicted), (&mut head.best, mass)] {
                 let curve = self.recall_curve(mass, ranking);
                 total
                     .iter_mut()

@@ -1,8 +1,11 @@
 //! The true attention of a few groups, as a target and as a yardstick.
 
-use burn::tensor::{DType, Int, Tensor, TensorData};
-use dsv_kernels::{Error, MAX_PROXIES, Pattern, Selection, attention_mass};
+use burn::tensor::{Int, Tensor, TensorData};
+use dsv_kernels::{Error, Pattern, Selection, Summary};
 use dsv_random::Key;
+
+use crate::shards::{mean_attention, rows_of};
+use crate::{OneRank, Shards};
 
 /// A sample holds at most one query in this many, and one at least.
 const THINNING: usize = 16;
@@ -10,7 +13,7 @@ const THINNING: usize = 16;
 const MAX_GROUPS: usize = 4;
 
 /// The most queries of a group that a sample for learning holds.
-pub(crate) const LEARNING_QUERIES: usize = 32;
+const LEARNING_QUERIES: usize = 32;
 
 /// A few random groups, and the true mean attention of some of their queries on each unit of keys.
 #[derive(Clone, Debug)]
@@ -31,7 +34,7 @@ impl Sample {
         pattern: Pattern,
         key: Key,
     ) -> Result<Self, Error> {
-        Self::draw(q, k, pattern, key, LEARNING_QUERIES)
+        Self::draw(q, k, pattern, key, false, &OneRank)
     }
 
     /// Whole groups where the sequence is long enough, since noise flatters the best possible recall.
@@ -41,36 +44,51 @@ impl Sample {
         pattern: Pattern,
         key: Key,
     ) -> Result<Self, Error> {
-        Self::draw(q, k, pattern, key, pattern.group())
+        Self::draw(q, k, pattern, key, true, &OneRank)
     }
 
-    fn draw(
+    /// A sample for `profiling` or else for learning, from this rank's `q` and `k`. Every rank gets
+    /// the same one.
+    #[doc(hidden)]
+    pub fn draw(
         q: &Tensor<4>,
         k: &Tensor<4>,
         pattern: Pattern,
         key: Key,
-        wanted: usize,
+        profiling: bool,
+        shards: &dyn Shards,
     ) -> Result<Self, Error> {
-        let [batch, heads, tokens, _] = q.dims();
+        let tokens = shards.tokens(q.dims()[2]);
         if tokens == 0 {
             return Err(Error::Shape("there are no queries to sample".into()));
         }
+        let wanted = match profiling {
+            true => pattern.group(),
+            false => LEARNING_QUERIES,
+        };
         let (groups, rows) = choose(tokens, pattern, key, wanted);
         let each = rows.len() / groups.len();
-        let queries = rows_at(q.clone(), rows.into_iter()).cast(DType::F32);
-        let pool = each.min(MAX_PROXIES);
-        let mass = attention_mass(&queries, k, pool, pattern.unit())?;
-        let (count, units) = (groups.len(), mass.dims()[3]);
-        let mass = mass
-            .reshape([batch * heads, count, each / pool, units])
-            .mean_dim(2)
-            .reshape([batch, heads, count, units]);
+        let queries = rows_of(q.clone(), 1, rows, shards)?;
         Ok(Self {
+            mass: mean_attention(&queries, k, each, pattern.unit(), shards)?,
             pattern,
             groups,
             queries,
-            mass,
         })
+    }
+
+    /// The sampled groups' places in the sequence.
+    pub fn groups(&self) -> &[usize] {
+        &self.groups
+    }
+
+    /// The rows that stand for the sampled groups, of which this rank's `queries` hold some.
+    pub(crate) fn rows(&self, queries: &Summary, shards: &dyn Shards) -> Result<Tensor<4>, Error> {
+        let all = shards.tokens(queries.tokens()).div_ceil(queries.run());
+        let each = (self.pattern.group() / queries.run()).min(all);
+        let rows = self.groups.iter();
+        let rows = rows.flat_map(|group| group * each..(group + 1) * each);
+        rows_of(queries.rows(), queries.run(), rows, shards)
     }
 
     /// The mean share of the sampled attention that falls on the keys of `selection`, which must be

@@ -1,10 +1,9 @@
-//! A sequence that lies on several ranks, and true attention over it while every key stays home.
+//! A sequence that lies on one rank or several, and true attention over it while every key stays home.
 
 use burn::tensor::{DType, Tensor, TensorData};
-use dsv_kernels::{Error, Unit, attention_mass, forward};
+use dsv_kernels::{Error, MAX_PROXIES, Summary, Unit, attention_mass, critical_keys, forward};
 
-use crate::sample::read;
-use crate::sample::rows_at;
+use crate::sample::{read, rows_at};
 
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries
 /// and whole units of keys, and all call the same methods in the same order.
@@ -13,11 +12,11 @@ pub trait Shards {
     /// The number of ranks.
     fn ranks(&self) -> usize;
 
-    /// Tokens in the whole sequence.
-    fn tokens(&self) -> usize;
+    /// Tokens in the whole sequence, of which this rank holds `own`.
+    fn tokens(&self, own: usize) -> usize;
 
     /// With the sequence cut into runs of `run` tokens, the runs that this rank holds, ascending.
-    fn held(&self, run: usize) -> Vec<usize>;
+    fn held(&self, own: usize, run: usize) -> Vec<usize>;
 
     /// `x` has a row on its third axis for each held run. Returns the whole sequence's rows.
     fn join(&self, x: Tensor<4>, run: usize) -> Result<Tensor<4>, Error>;
@@ -27,16 +26,57 @@ pub trait Shards {
 
     /// The sum of every rank's `x`, equal to the bit on all of them.
     fn sum(&self, x: Tensor<4>) -> Result<Tensor<4>, Error>;
+
+    /// The summary of the whole sequence, from each rank's own.
+    fn join_summaries(&self, own: Summary) -> Result<Summary, Error> {
+        let (tokens, run) = (self.tokens(own.tokens()), own.run());
+        own.map(tokens, |rows| self.join(rows, run))
+    }
 }
 
-/// Some `rows` of the whole sequence, from whichever rank holds each. `x` has this rank's.
-pub(crate) fn rows_across(
+/// A rank that holds the whole sequence. Only here may queries and keys differ in number.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct OneRank;
+
+impl Shards for OneRank {
+    fn ranks(&self) -> usize {
+        1
+    }
+
+    fn tokens(&self, own: usize) -> usize {
+        own
+    }
+
+    fn held(&self, own: usize, run: usize) -> Vec<usize> {
+        (0..own.div_ceil(run)).collect()
+    }
+
+    fn join(&self, x: Tensor<4>, _: usize) -> Result<Tensor<4>, Error> {
+        Ok(x)
+    }
+
+    fn each(&self, x: Tensor<4>) -> Result<Vec<Tensor<4>>, Error> {
+        Ok(vec![x])
+    }
+
+    fn sum(&self, x: Tensor<4>) -> Result<Tensor<4>, Error> {
+        Ok(x)
+    }
+}
+
+/// Some `rows` of the whole sequence in f32, from whichever rank holds each. `x` has a row for each
+/// `run` of this rank's tokens.
+pub(crate) fn rows_of(
     x: Tensor<4>,
     run: usize,
-    rows: impl Iterator<Item = usize>,
+    rows: impl IntoIterator<Item = usize>,
     shards: &dyn Shards,
 ) -> Result<Tensor<4>, Error> {
-    let held = shards.held(run);
+    if shards.ranks() == 1 {
+        return Ok(rows_at(x, rows.into_iter()).cast(DType::F32));
+    }
+    let held = shards.held(x.dims()[2] * run, run);
     if held.len() != x.dims()[2] {
         return Err(Error::Shape(format!(
             "{:?} is not this rank's {} rows",
@@ -44,7 +84,8 @@ pub(crate) fn rows_across(
             held.len()
         )));
     }
-    let found: Vec<_> = rows.map(|row| held.binary_search(&row).ok()).collect();
+    let find = |row| held.binary_search(&row).ok();
+    let found: Vec<_> = rows.into_iter().map(find).collect();
     let own: Vec<f32> = found.iter().map(|it| f32::from(it.is_some())).collect();
     let own = TensorData::new(own, [1, 1, found.len(), 1]);
     let picked = rows_at(x, found.into_iter().map(Option::unwrap_or_default)).cast(DType::F32);
@@ -52,32 +93,34 @@ pub(crate) fn rows_across(
     shards.sum(picked * own)
 }
 
-/// [`rows_across`], or without `shards` the `rows` of `x` itself, in f32.
-pub(crate) fn rows_of(
-    x: Tensor<4>,
-    run: usize,
-    rows: &[usize],
-    shards: Option<&dyn Shards>,
+/// The true attention on each unit of the whole sequence, averaged over each `pool` of `queries`,
+/// which every rank has. `pool` is a power of two that divides them.
+pub(crate) fn mean_attention(
+    queries: &Tensor<4>,
+    k: &Tensor<4>,
+    pool: usize,
+    unit: Unit,
+    shards: &dyn Shards,
 ) -> Result<Tensor<4>, Error> {
-    let rows = rows.iter().copied();
-    match shards {
-        None => Ok(rows_at(x, rows).cast(DType::F32)),
-        Some(shards) => rows_across(x, run, rows, shards),
+    let [batch, heads, count, _] = queries.dims();
+    if shards.ranks() == 1 {
+        // No query needs a weight of its own, so the kernel does most of the averaging.
+        let fused = pool.min(MAX_PROXIES);
+        let mass = attention_mass(queries, k, fused, unit)?;
+        let (lines, units) = (count / pool, mass.dims()[3]);
+        let mass = mass.reshape([batch * heads, lines, pool / fused, units]);
+        return Ok(mass.mean_dim(2).reshape([batch, heads, lines, units]));
     }
-}
-
-/// [`Shards::join`], if there are shards.
-pub(crate) fn whole(
-    x: Tensor<4>,
-    run: usize,
-    shards: Option<&dyn Shards>,
-) -> Result<Tensor<4>, Error> {
-    shards.map_or(Ok(x.clone()), |shards| shards.join(x, run))
-}
-
-/// [`Shards::sum`], if there are shards.
-pub(crate) fn summed(x: Tensor<4>, shards: Option<&dyn Shards>) -> Result<Tensor<4>, Error> {
-    shards.map_or(Ok(x.clone()), |shards| shards.sum(x))
+    let shares = own_share(queries, k, shards)?;
+    let of_line = |first: usize| {
+        let [queries, shares] = [queries, &shares].map(|x| x.clone().narrow(2, first, pool));
+        Ok((attention_mass(&queries, k, 1, unit)? * shares).mean_dim(2))
+    };
+    let lines = (0..count).step_by(pool).map(of_line);
+    let mass = Tensor::cat(lines.collect::<Result<_, Error>>()?, 2);
+    Ok(shards
+        .join(mass.swap_dims(2, 3), unit.keys())?
+        .swap_dims(2, 3))
 }
 
 /// The share of each query's attention that falls on this rank's keys, `[batch, heads, queries, 1]`.
@@ -96,15 +139,18 @@ pub(crate) fn own_share(
 
 /// For each query, the fewest keys of the whole sequence that hold `mass` of its attention.
 ///
-/// It is a radix select on the bits of the keys' probabilities, a byte at a time, so that only
+/// Over several ranks it is a radix select on the bits of the keys' probabilities, a byte at a time, so that only
 /// histograms travel. Keys that agree in the first 24 bits count as equal.
-pub(crate) fn critical_keys_across(
+pub(crate) fn count_critical_keys(
     queries: &Tensor<4>,
     k: &Tensor<4>,
     mass: f32,
     shards: &dyn Shards,
 ) -> Result<Tensor<3>, Error> {
     const BINS: usize = 256;
+    if shards.ranks() == 1 {
+        return critical_keys(queries, k, mass);
+    }
     let ([batch, heads, count, _], keys) = (queries.dims(), k.dims()[2]);
     let (lines, options) = (batch * heads * count, (&k.device(), DType::F32));
     let shares = read(attention_mass(queries, k, 1, Unit::Key)? * own_share(queries, k, shards)?)?;

@@ -4,6 +4,7 @@ mod grouping;
 mod guard;
 mod heads;
 mod record;
+mod selectors;
 
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_attention::{

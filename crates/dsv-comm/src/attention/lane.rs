@@ -65,11 +65,11 @@ impl Shards for Lane {
         self.group.ranks()
     }
 
-    fn tokens(&self) -> usize {
+    fn tokens(&self, _: usize) -> usize {
         self.placement.tokens()
     }
 
-    fn held(&self, run: usize) -> Vec<usize> {
+    fn held(&self, _: usize, run: usize) -> Vec<usize> {
         self.placement.held(self.group.rank(), run)
     }
 

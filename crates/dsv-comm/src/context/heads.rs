@@ -17,13 +17,10 @@ impl Split<'_> {
     ) -> Result<Vec<HeadMeasurement>, Error> {
         let (attention, lane) = (self.attention, &self.lane);
         check(&lane.group, &lane.placement, &[q, k, v])?;
-        if lane.group.ranks() == 1 {
-            return Ok(attention.measure_heads(block, q, k, v)?);
-        }
         let [q, k, v] = [q, k, v].map(|x| x.clone().inner());
         let output = self.attend(block, q.clone(), k.clone(), v.clone())?;
         attention
-            .measure_heads_across(block, [&q, &k, &v], &output, lane)
+            .measure_heads_on(block, [&q, &k, &v], &output, lane)
             .map_err(|error| lane.group.explain(error))
     }
 
@@ -37,10 +34,8 @@ impl Split<'_> {
     ) -> Result<AttendedKeys, Error> {
         let (attention, lane) = (self.attention, &self.lane);
         check(&lane.group, &lane.placement, &[q, k])?;
-        match lane.group.ranks() {
-            1 => attention.attended_keys(block, token, q, k),
-            _ => attention.attended_keys_across(block, token, [q, k], lane),
-        }
-        .map_err(|error| lane.group.explain(error))
+        attention
+            .attended_keys_on(block, token, [q, k], lane)
+            .map_err(|error| lane.group.explain(error))
     }
 }

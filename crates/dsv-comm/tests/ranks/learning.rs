@@ -2,7 +2,8 @@
 
 use burn::tensor::{Device, Tensor};
 use dsv_attention::{
-    AttentionConfig, Density, HeadMeasurement, Loss, Mode, SparseAttention, StepReport, Unit,
+    AttentionConfig, Density, HeadMeasurement, Loss, Mode, SelectorKind, SparseAttention,
+    StepReport, Unit,
 };
 use dsv_comm::{Context, ContextConfig};
 use dsv_planner::{Kind, Model, Routing, Strategy, Tensors, predict_traffic};
@@ -150,6 +151,16 @@ fn ranks_follow_the_papers_recipe_as_one_does() {
         config(|it| (it.unit, it.tail, it.predictor.loss) = (Unit::Key, false, Loss::Cosine));
     compare(paper, &[(3, 1, hybrid(1, 3)), (4, 1, hybrid(2, 2))]);
     compare(config(|it| it.unit = Unit::Key), &[(4, 1, None)]);
+}
+
+#[test]
+fn ranks_pool_and_take_near_tiles_as_one_does() {
+    let runs = [(3, 1, hybrid(1, 3)), (4, 1, hybrid(2, 2)), (4, 2, None)];
+    compare(
+        config(|it| (it.selector, it.near) = (SelectorKind::Pooled, 2)),
+        &runs,
+    );
+    compare(config(|it| it.near = 2), &runs[1..2]);
 }
 
 #[test]

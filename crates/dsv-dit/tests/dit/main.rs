@@ -5,3 +5,4 @@ mod devices;
 mod diffusers;
 mod flow;
 mod order;
+mod sparse;
