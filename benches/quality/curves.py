@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import runs
 from matplotlib.axes import Axes
 
-COLOURS = {"dense": "#444444", "sparse": "#0072b2", "window": "#d55e00", "paper": "#009e73", "no-tail": "#cc79a7"}
+COLOURS = {"dense": "#444444", "sparse": "#0072b2", "window": "#d55e00", "half": "#009e73", "learned": "#cc79a7"}
 DASHES = ["-", "--", ":", "-."]
 
 
@@ -18,10 +18,10 @@ def draw(seed: Path, dashes: str, losses: Axes, gaps: Axes) -> None:
     label = seed.name.replace("-", " ")
     losses.plot(steps, [dense[step] for step in steps], dashes, color=COLOURS["dense"], label=f"dense, {label}")
     for arm, colour in COLOURS.items():
-        if not (seed / arm).exists() or (switch := runs.switch(seed / arm)) is None:
+        if arm == "dense" or not (seed / arm).exists():
             continue
         own = runs.held_out_losses(seed / arm)
-        later = [step for step in steps if step > switch and step in own]
+        later = [step for step in steps if step in own]
         over = [100 * (own[step] / dense[step] - 1) for step in later]
         gaps.plot(later, over, dashes, marker=".", color=colour, label=f"{arm}, {label}")
 
@@ -40,7 +40,7 @@ def main() -> None:
     try:
         for seed, dashes in zip(seeds, DASHES):
             draw(seed, dashes, losses, gaps)
-        for axes, title in (losses, "Held-out loss"), (gaps, "Over dense in stage 2, %"):
+        for axes, title in (losses, "Held-out loss"), (gaps, "Over dense, %"):
             axes.set(title=title, xlabel="Step")
             axes.spines[["top", "right"]].set_visible(False)
             axes.legend(frameon=False, fontsize="small")

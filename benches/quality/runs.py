@@ -11,28 +11,21 @@ Json = dict[str, Any]
 
 
 def metrics(run: Path) -> list[Json]:
-    """The whole lines, since the run may be writing one."""
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
-
-
-def checkpoints(run: Path) -> dict[int, Path]:
-    return {int(file.stem.removeprefix("step-")): file for file in run.glob("checkpoints/step-*.safetensors")}
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def saved_step(run: Path) -> int:
-    return max(checkpoints(run), default=0)
+    files = run.glob("checkpoints/step-*.safetensors")
+    return max((int(file.stem.removeprefix("step-")) for file in files), default=0)
 
 
-def branch(run: Path, name: str, last_step: int | None = None) -> Path:
-    """A copy beside `run`, made once. It resumes from the newest checkpoint up to `last_step`, or from step 0."""
+def branch(run: Path, name: str) -> Path:
+    """A copy beside `run`, made once."""
     copy = run.with_name(name)
     if not copy.exists():
         partial = copy.with_suffix(".copying")
         shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(run, partial, ignore=shutil.ignore_patterns(".*", "step-*.safetensors"))
-        saved = {step: file for step, file in checkpoints(run).items() if last_step is None or step <= last_step}
-        if saved:
-            shutil.copy(saved[max(saved)], partial / "checkpoints")
+        shutil.copytree(run, partial, ignore=shutil.ignore_patterns(".*"))
         partial.rename(copy)
     return copy
 
@@ -45,14 +38,14 @@ def final_loss(run: Path) -> float:
     return float(metrics(run)[-1]["held_out_loss"])
 
 
-def switch(run: Path) -> int | None:
-    """The last step of stage 1, if stage 2 followed."""
-    return next((step["step"] - 1 for step in metrics(run) if step["stage"] == 2), None)
+def sparse_share(run: Path) -> float:
+    """The share of steps on which any block ran sparse."""
+    return statistics.fmean(step["sparse_blocks"] > 0 for step in metrics(run))
 
 
-def sparse_density(run: Path) -> float:
-    """Over all blocks and all of stage 2, with the ramp and the tail."""
-    return statistics.fmean([step["density"] for step in metrics(run) if step["stage"] == 2] or [1.0])
+def density(run: Path) -> float:
+    """Over all blocks and all steps."""
+    return statistics.fmean(step["density"] for step in metrics(run))
 
 
 def seconds(run: Path) -> float:

@@ -30,10 +30,18 @@ CONTRAST = 100
 LEAST_MOTION = 0.05
 
 
-def judge(path: Path) -> tuple[str, str]:
-    """The shape's colour, and the way that its centre moves."""
+def read(path: Path) -> np.ndarray:
     with Image.open(path) as gif:
-        video = np.stack([np.asarray(frame.convert("RGB"), float) for frame in ImageSequence.Iterator(gif)])
+        return np.stack([np.asarray(frame.convert("RGB"), float) for frame in ImageSequence.Iterator(gif)])
+
+
+def background_error(video: np.ndarray) -> float:
+    """The median distance of a pixel from the background's colour, in levels of 255. A shape covers about a quarter."""
+    return float(np.median(np.sqrt(np.mean((video - BACKGROUND) ** 2, axis=-1))))
+
+
+def judge(video: np.ndarray) -> tuple[str, str]:
+    """The shape's colour, and the way that its centre moves."""
     shape = np.linalg.norm(video - BACKGROUND, axis=-1) > CONTRAST
     frames, rows, columns = np.nonzero(shape)
     if len(set(frames)) < 2:
@@ -60,11 +68,14 @@ def main() -> None:
     command = [arguments.dsv, "sample", arguments.run, "--prompts", prompts, "--gif", "--out", videos, *flags]
     if subprocess.run(command, check=False, stdout=subprocess.DEVNULL).returncode:
         raise SystemExit(1)
-    right = 0
+    right, errors = 0, []
     for video in json.loads(videos.with_suffix(".json").read_text())["videos"]:
-        found = judge(videos / video["file"])
+        pixels = read(videos / video["file"])
+        found = judge(pixels)
+        errors.append(background_error(pixels))
         right += found == wanted[video["prompt"]]
         print(f"{video['prompt']:34} {found[0]:8} {found[1]}")
+    print(f"the background is off by {np.mean(errors):.1f} levels of 255")
     print(f"{right} of {len(wanted)} have the right colour and direction")
 
 

@@ -1,4 +1,4 @@
-"""Trains dense, sparse and windowed arms from one stage 1, and compares their quality and time.
+"""Trains the default recipe and its baselines, each from step 1, and compares their loss and time.
 
 Arguments that this script does not know go to `dsv train`. A study that was stopped goes on when it
 is started again. It prints a table, and writes study.json and one report for each seed to --out.
@@ -7,29 +7,32 @@ is started again. It prints a table, and writes study.json and one report for ea
 import argparse
 import json
 import math
-import statistics
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import runs
 from runs import Json
 
-PAPER = ["--set", "attention.predictor.loss=cosine"]
-NO_TAIL = ["--set", "attention.tail=false"]
-BASELINES = ["window", "paper", "no-tail"]
+# What each arm changes in the defaults. The window's density is at least the default's.
+ARMS = {
+    "sparse": [],
+    "window": ["--attention=window", "--density=0.125"],
+    "half": ["--set=attention.mean_density=0.06"],
+    "learned": ["--set=attention.selector=learned", "--dense-steps=0"],
+    "tail": ["--set=attention.tail=true"],
+    "version-1": ["--set=version=1"],
+}
 COLUMNS = {
     "seed": "",
     "arm": "",
-    "switch": "",
+    "sparse_steps": ".1%",
     "density": ".3f",
     "held_out_loss": ".4f",
     "over_dense": "+.2%",
     "seconds": ".0f",
-    "seconds_to_dense_loss": ".0f",
-    "skill": ".3f",
-    "pooled_skill": ".3f",
+    "sparse_seconds_to_this_loss": ".0f",
     "frechet_frames": ".1f",
     "frechet_changes": ".1f",
     "psnr": ".1f",
@@ -50,85 +53,51 @@ class Study:
             return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def train(self, run: Path, steps: int, *flags: object) -> Path:
-        self.dsv("train", *flags, "--out", run, "--resume", "--steps", steps, "--device", self.arguments.device)
+        if runs.saved_step(run) < steps:
+            self.dsv("train", *flags, "--out", run, "--resume", "--steps", steps, "--device", self.arguments.device)
         return run
 
-    def fresh(self, run: Path, seed: int, *flags: object) -> Path:
-        """Stage 1 ends by itself, but half way at the latest."""
-        steps = self.arguments.steps
-        bounds = f"--set=attention.max_dense_steps={steps // 2}", f"--set=train.decay_steps={steps}"
-        return self.train(run, steps, *self.flags, *flags, "--seed", seed, *bounds)
+    def arm(self, seed: int, name: str, flags: list[str]) -> Path:
+        run, steps = self.arguments.out / f"seed-{seed}" / name, self.arguments.steps
+        return self.train(run, steps, *self.flags, *flags, "--seed", seed, f"--set=train.decay_steps={steps}")
 
-    def arm(self, start: Path, name: str, *flags: object) -> Path:
-        return self.train(runs.branch(start, name), self.arguments.steps, *flags)
-
-    def catch_up(self, sparse: Path, dense: Path) -> float | None:
-        """Trains a copy on, at the last learning rate, until it has dense's loss or has used dense's time."""
-        run, goal, steps = sparse, runs.final_loss(dense), self.arguments.steps
-        limit = dense_seconds(dense)
-        while runs.seconds_to(goal, run) is None and runs.seconds(run) < limit:
-            run, steps = runs.branch(sparse, "sparse-longer"), steps + max(1, self.arguments.steps // 10)
-            if steps > runs.saved_step(run):
-                self.train(run, steps)
+    def seconds_to_match(self, sparse: Path, other: Path) -> float | None:
+        """If it must, a copy trains on at the last rate, until it has the other's last loss or has used its time."""
+        run, goal, steps = sparse, runs.final_loss(other), self.arguments.steps
+        while runs.seconds_to(goal, run) is None and runs.seconds(run) < runs.seconds(other):
+            steps += math.ceil(self.arguments.steps / 10)
+            run = self.train(runs.branch(sparse, "sparse-longer"), steps)
         return runs.seconds_to(goal, run)
 
     def row(self, run: Path, seed: int, dense: Path) -> Json:
-        loss = runs.final_loss(run)
-        row = {"seed": seed, "arm": run.name, "switch": runs.switch(run), "density": runs.sparse_density(run)}
+        loss, sparse = runs.final_loss(run), run.with_name("sparse")
+        row = {"seed": seed, "arm": run.name, "sparse_steps": runs.sparse_share(run), "density": runs.density(run)}
         row |= {"held_out_loss": loss, "over_dense": loss / runs.final_loss(dense) - 1}
         if self.timed:
-            row["seconds"] = dense_seconds(run) if run == dense else runs.seconds(run)
-            if run.name == "sparse":
-                row["seconds_to_dense_loss"] = self.catch_up(run, dense)
-        if run.name not in ("dense", "window") or self.arguments.samples:
-            row |= self.evaluation(run)
-        return row
+            row["seconds"] = runs.seconds(run)
+            if run == dense or run.name == "version-1":
+                row["sparse_seconds_to_this_loss"] = self.seconds_to_match(sparse, run)
+        return row | self.samples(run) if self.arguments.samples else row
 
-    def evaluation(self, run: Path) -> Json:
+    def samples(self, run: Path) -> Json:
         flags = "--json", "--samples", self.arguments.samples, "--device", self.arguments.device
         (run / "eval.json").write_text(text := self.dsv("eval", run, *flags))
-        found = json.loads(text)
-        row = {name: found[name] for name in ("skill", "pooled_skill")}
-        if samples := found["samples"]:
-            row |= {name: samples["own"][name] for name in ("frechet_frames", "frechet_changes")}
-            row["psnr"] = samples["psnr"]
-            if samples["dense"] and self.timed:
-                row["sampling_speedup"] = samples["dense"]["seconds"] / samples["own"]["seconds"]
+        found = json.loads(text)["samples"]
+        row = {name: found["own"][name] for name in ("frechet_frames", "frechet_changes")} | {"psnr": found["psnr"]}
+        if found["dense"] and self.timed:
+            row["sampling_speedup"] = found["dense"]["seconds"] / found["own"]["seconds"]
         return row
 
     def of_seed(self, seed: int) -> list[Json]:
-        folder, others = self.arguments.out / f"seed-{seed}", self.arguments.baselines
-        with ThreadPoolExecutor(len(others) + 2) as pool:
-            sparse = folder / "sparse"
-            training = pool.submit(self.fresh, sparse, seed)
-            # The others go on from stage 1, whose checkpoints the sparse arm soon removes.
-            while wait([training], timeout=2).not_done:
-                if (sparse / "metrics.jsonl").exists() and runs.switch(sparse):
-                    break
-            if training.done():
-                training.result()
-            switch = runs.switch(sparse)
-            start = runs.branch(sparse, "start", switch)
-            dense = pool.submit(self.arm, start, "dense", "--attention", "dense")
-            later, then = [], ("--dense-steps", switch)
-            if "window" in others:
-                window = "--attention", "window", "--density", self.arguments.window_density
-                later.append(pool.submit(self.arm, start, "window", *then, *window))
-            if "no-tail" in others:
-                later.append(pool.submit(self.arm, start, "no-tail", *then, *NO_TAIL))
-            if "paper" in others and seed == self.arguments.seeds[0]:
-                later.append(pool.submit(self.fresh, folder / "paper", seed, *then, *PAPER))
-            rows = [self.row(run, seed, dense.result()) for run in (training.result(), dense.result())]
-            rows += [self.row(arm.result(), seed, dense.result()) for arm in later]
-        self.dsv("report", dense.result(), sparse, *(arm.result() for arm in later), "--out", folder / "report.html")
-        return rows
-
-
-def dense_seconds(dense: Path) -> float:
-    """The shared steps trained predictors, which a dense run would not pay for, so they count as its own do."""
-    shared = runs.saved_step(dense.with_name("start"))
-    own = [step["seconds"] for step in runs.metrics(dense)[shared:]]
-    return float(shared * statistics.median(own) + math.fsum(own))
+        arms = {"dense": ["--attention=dense"]}
+        for rate in self.arguments.dense_rates:
+            arms[f"dense-{rate}"] = ["--attention=dense", f"--set=train.learning_rate={rate}"]
+        arms |= {name: ARMS[name] for name in ["sparse", *self.arguments.baselines]}
+        with ThreadPoolExecutor(self.arguments.jobs) as pool:
+            trained = list(pool.map(lambda name: self.arm(seed, name, arms[name]), arms))
+        dense = min((run for run in trained if run.name.startswith("dense")), key=runs.final_loss)
+        self.dsv("report", *trained, "--out", dense.with_name("report.html"))
+        return [self.row(run, seed, dense) for run in trained]
 
 
 def main() -> None:
@@ -138,8 +107,8 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=["window", "paper"])
-    parser.add_argument("--window-density", type=float, default=9 / 64, help="at least the sparse arm's density")
+    parser.add_argument("--baselines", nargs="*", choices=list(ARMS)[1:], default=["window"])
+    parser.add_argument("--dense-rates", type=float, nargs="*", default=[], help="more rates for dense; the best counts")
     parser.add_argument("--samples", type=int, default=0, help="videos for each Fréchet distance")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; with several, no time is reported")
     arguments, flags = parser.parse_known_args()
@@ -151,7 +120,7 @@ def main() -> None:
     try:
         with ThreadPoolExecutor(arguments.jobs) as pool:
             rows = [row for found in pool.map(study.of_seed, arguments.seeds) for row in found]
-        (arguments.out / "study.json").write_text(json.dumps({"version": 1, "rows": rows}, indent=1))
+        (arguments.out / "study.json").write_text(json.dumps({"version": 2, "rows": rows}, indent=1))
     except (subprocess.CalledProcessError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use dsv_kernels::{Density, Pattern, Summary, backward, forward, select};
-use dsv_predictor::{Loss, Optimizer, PredictorConfig, Sample};
+use dsv_kernels::{Density, Pattern, backward, forward, select};
+use dsv_predictor::{Loss, Optimizer, PredictorConfig, Sample, pooled};
 use dsv_random::Key;
 
 use crate::Arguments;
@@ -54,8 +54,7 @@ fn measure(
         })?;
     }
     time("pooled/select".into(), &mut || {
-        let queries = Summary::means(&q, pattern.group())?;
-        let keys = Summary::means(&k, pattern.unit().keys())?;
+        let [queries, keys] = pooled(&q, &k, pattern)?;
         Ok(select(&queries, &keys, pattern, &budgets).map(drop)?)
     })?;
     time("dense/attention".into(), &mut || {

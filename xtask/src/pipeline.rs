@@ -6,6 +6,8 @@ use crate::{Outcome, cargo};
 
 const DENSE_STEPS: u64 = 200;
 const STEPS: u64 = 1000;
+/// The pipeline is DSV's: predictors learn in stage 1, and choose the keys in stage 2.
+const LEARNED: &str = "--set=attention.selector=learned";
 const PROMPT: &str = "a red circle moving right";
 
 /// Removes `--name VALUE` or `--name=VALUE` and returns the value.
@@ -74,7 +76,7 @@ fn plan(args: &[String]) -> Result<[(&'static str, Vec<String>); 6], String> {
         ("prepare", command(&[&["prepare"], &given])),
         (
             "stage 1",
-            command(&[&["train", &out, &switch, &first, &decay], &given]),
+            command(&[&["train", &out, &switch, &first, &decay, LEARNED], &given]),
         ),
         ("stage 2", command(&[&["train", &out, "--resume", &total]])),
         ("eval", command(&[&["eval", &run]])),
@@ -113,7 +115,7 @@ mod tests {
     fn each_argument_reaches_the_commands_that_take_it() {
         let expected = [
             "prepare --data d --device=cpu",
-            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=1000 --data d --device=cpu --ranks=2",
+            "train --out=r --dense-steps=5 --steps=5 --set=train.decay_steps=1000 --set=attention.selector=learned --data d --device=cpu --ranks=2",
             "train --out=r --resume --steps=10 --device=cpu --ranks=2",
             "eval r --device=cpu --ranks=2",
             "sample r --prompt=-a=b --out=r/prompt.gif --device=cpu --ranks=2",

@@ -14,7 +14,9 @@ pub const SIDE: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
-    /// A training step of stage 2.
+    /// A training step with the defaults for a new model: pooled selection and Muon.
+    Default,
+    /// A training step of stage 2, with predictors, the tail and AdamW.
     Sparse,
     /// A training step of stage 1.
     Dense,
@@ -48,6 +50,7 @@ impl fmt::Display for Case {
 
 pub fn cases() -> Vec<Case> {
     let rows = [
+        (Kind::Default, Preset::Wan1_3B, 32, 0.12),
         (Kind::Sparse, Preset::Wan1_3B, 128, 0.1),
         (Kind::Sparse, Preset::Wan1_3B, 32, 0.1),
         (Kind::Dense, Preset::Wan1_3B, 32, 1.0),

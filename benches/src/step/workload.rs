@@ -49,7 +49,7 @@ impl Clock {
         // By step 5 every kernel is compiled. Steps 6 to 15 of stage 2 then hold one step of the
         // profiler and two more of the predictors, which is their share in a long run.
         let (warm_up, total) = match case.kind {
-            Kind::Sparse | Kind::Dense => (5, 15),
+            Kind::Default | Kind::Sparse | Kind::Dense => (5, 15),
             Kind::Window | Kind::Sample => (1, 3),
         };
         Self {
@@ -127,7 +127,14 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
         // Left alone, a run fills the card with kept blocks. This shows that it fits a smaller one.
         settings.set("train.memory_gib", 60)?;
     }
-    if case.kind != Kind::Dense {
+    if case.kind != Kind::Default {
+        settings.set("train.optimizer", "adamw")?;
+        settings.set("model.local_init", false)?;
+        settings.set("attention.selector", "learned")?;
+        settings.set("attention.near", 0)?;
+        settings.set("attention.tail", true)?;
+    }
+    if matches!(case.kind, Kind::Sparse | Kind::Window) {
         settings.set("attention.dense_steps", 0)?;
         settings.set("attention.mean_density", case.density)?;
     }

@@ -31,9 +31,8 @@ impl Batch {
 
 /// A [`Batch`] that has not reached the device.
 pub(crate) struct HostBatch {
-    pub size: Size,
-    /// The ids of its clips.
-    pub clips: Vec<String>,
+    size: Size,
+    clips: Vec<String>,
     noisy: Vec<f32>,
     velocity: Vec<f32>,
     times: Vec<f32>,
@@ -110,17 +109,38 @@ impl HostBatch {
         })
     }
 
-    /// Keeps the tokens of `view`.
-    pub fn upload(self, network: &Network, view: &View) -> Batch {
+    pub fn upload(self, network: &Network) -> WholeBatch {
         let (encoders, device) = (&network.encoders, &network.device);
         let shape = encoders.orders[&self.size].token_shape();
-        Batch {
-            noisy: view
-                .own(upload(self.noisy, shape, device))
-                .cast(network.dtype),
-            velocity: view.own(upload(self.velocity, shape, device)),
+        let batch = Batch {
+            noisy: upload(self.noisy, shape, device).cast(network.dtype),
+            velocity: upload(self.velocity, shape, device),
             times: self.times,
             text: upload(self.text, encoders.text_shape(), device),
+        };
+        WholeBatch {
+            size: self.size,
+            clips: self.clips,
+            batch,
+        }
+    }
+}
+
+/// A batch on the device, with the tokens of all ranks.
+pub(crate) struct WholeBatch {
+    pub size: Size,
+    /// The ids of its clips.
+    pub clips: Vec<String>,
+    batch: Batch,
+}
+
+impl WholeBatch {
+    /// Keeps the tokens of `view`.
+    pub fn own(self, view: &View) -> Batch {
+        Batch {
+            noisy: view.own(self.batch.noisy),
+            velocity: view.own(self.batch.velocity),
+            ..self.batch
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One file with all that a run needs to go on. `docs/formats.md` gives its layout.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{Tensor, TensorData};
 use dsv_attention::Snapshot;
 use dsv_comm::Group;
-use dsv_dit::Dit;
+use dsv_dit::{Dit, Weight};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::config::{Config, Weights};
 use crate::network::Network;
-use crate::optimizer::AdamW;
+use crate::optimizer::{self, Optimizer};
 use crate::parameters::{values, with_values};
 use crate::ranks::Holding;
 use crate::tensor_file::{self, Entry, TensorFile};
@@ -42,13 +42,17 @@ pub(crate) struct Progress {
 }
 
 /// The model and the optimiser's state, in the order of the file.
-fn entries(network: &Network, optimizer: &AdamW) -> Result<Vec<Entry>, Error> {
+fn entries(network: &Network, optimizer: &Optimizer) -> Result<Vec<Entry>, Error> {
     let model = &network.model;
     let mut parts = vec![(MODEL, model.clone())];
+    // Muon keeps no square. Its momentum holds the place, and is left out below.
+    let square = optimizer.square.iter().zip(&optimizer.mean);
+    let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
+    let is_muon = |weight: &Weight| network.config.train.optimizer.bands(weight).is_some();
     for (prefix, tensors) in [
         (EMA, optimizer.average.as_ref()),
         (MEAN, Some(&optimizer.mean)),
-        (SQUARE, Some(&optimizer.square)),
+        (SQUARE, Some(&square)),
     ] {
         parts.extend(tensors.map(|tensors| (prefix, with_values(model, tensors))));
     }
@@ -60,6 +64,7 @@ fn entries(network: &Network, optimizer: &AdamW) -> Result<Vec<Entry>, Error> {
             .lazy_weights()?
             .into_iter();
         let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
+        let weights = weights.filter(|weight| !(prefix == SQUARE && is_muon(weight)));
         entries.extend(weights.map(|weight| Entry {
             name: format!("{prefix}{}", weight.name()),
             shape: weight.shape(),
@@ -70,7 +75,7 @@ fn entries(network: &Network, optimizer: &AdamW) -> Result<Vec<Entry>, Error> {
 }
 
 /// What the other ranks do while rank 0 saves: where they hold shards, they hand them over.
-pub(crate) fn assist(network: &Network, optimizer: &AdamW) -> Result<(), Error> {
+pub(crate) fn assist(network: &Network, optimizer: &Optimizer) -> Result<(), Error> {
     if network.holding.sharers().is_some() {
         for entry in entries(network, optimizer)? {
             (entry.fetch)().map_err(|error| Error::Device(error.to_string()))?;
@@ -83,7 +88,7 @@ pub(crate) fn save(
     path: &Path,
     progress: Progress,
     network: &Network,
-    optimizer: &AdamW,
+    optimizer: &Optimizer,
 ) -> Result<(), Error> {
     let mut entries = entries(network, optimizer)?;
     let snapshot = network.attention.snapshot();
@@ -174,11 +179,20 @@ impl Checkpoint {
     }
 
     /// The state for the network's model. An average that was not kept so far starts from its weights.
-    pub fn optimizer(&self, network: &Network, averaging: bool) -> Result<AdamW, Error> {
+    pub fn optimizer(&self, network: &Network, averaging: bool) -> Result<Optimizer, Error> {
+        let trained = optimizer::trained(network)?;
+        let bands = optimizer::bands(network)?;
+        let muon = trained
+            .iter()
+            .zip(&bands)
+            .filter(|(_, bands)| bands.is_some());
+        let muon: BTreeSet<_> = muon.map(|(weight, _)| weight.name()).collect();
         let load = |prefix| -> Result<Vec<Tensor<1>>, Error> {
-            let loaded = network
-                .holding
-                .reload(&network.model, |name| self.read(prefix, name));
+            let read = |name: &str| match prefix {
+                SQUARE if muon.contains(name) => self.read(MEAN, name),
+                _ => self.read(prefix, name),
+            };
+            let loaded = network.holding.reload(&network.model, read);
             Ok(values(
                 &loaded.map_err(|error| Error::file(&self.path, error))?,
             ))
@@ -188,9 +202,11 @@ impl Checkpoint {
         } else {
             EMA
         };
-        Ok(AdamW {
+        let square = load(SQUARE)?.into_iter().zip(&bands);
+        Ok(Optimizer {
+            square: Vec::from_iter(square.map(|(it, bands)| bands.is_none().then_some(it))),
+            bands,
             mean: load(MEAN)?,
-            square: load(SQUARE)?,
             average: averaging.then(|| load(averages)).transpose()?,
         })
     }

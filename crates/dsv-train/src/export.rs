@@ -17,7 +17,7 @@ use crate::{Error, Report, Settings};
 /// Where diffusers' `load_lora_weights` looks in a folder.
 const LORA_FILE: &str = "pytorch_lora_weights.safetensors";
 
-/// Writes a run's newest model, or with LoRA its adapters, and the predictors into `out`, a new or
+/// Writes a run's newest model, or with LoRA its adapters, and any predictors into `out`, a new or
 /// empty folder. Returns what diffusers loads: the folder, or the adapters' file.
 pub fn export(
     run: &Path,
@@ -36,10 +36,10 @@ pub fn export(
     }
     let folder = FolderWriter::create(out)?;
     let checkpoint = run.trained_checkpoint(report)?;
-    predictors::write(
-        &folder.path(predictors::FILE)?,
-        checkpoint.attention()?.tensors,
-    )?;
+    let learned = checkpoint.attention()?.tensors;
+    if !learned.is_empty() {
+        predictors::write(&folder.path(predictors::FILE)?, learned)?;
+    }
     if config.lora.is_on() {
         write_adapters(&checkpoint, &config, &folder.path(LORA_FILE)?)?;
         folder.finish()?;

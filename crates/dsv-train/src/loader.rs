@@ -7,12 +7,16 @@ use std::thread::Scope;
 use dsv_data::Example;
 
 use crate::Error;
-use crate::batch::{HostBatch, Shuffle};
+use crate::batch::{HostBatch, Shuffle, WholeBatch};
 use crate::config::Config;
 use crate::encoders::Encoders;
+use crate::network::Network;
 
 /// Yields one replica's share of each step's batches, in order. The thread ends when this is dropped.
-pub(crate) struct Loader(Receiver<Result<HostBatch, Error>>);
+pub(crate) struct Loader {
+    receiver: Receiver<Result<HostBatch, Error>>,
+    uploaded: Option<Result<WholeBatch, Error>>,
+}
 
 impl Loader {
     pub fn spawn<'scope>(
@@ -37,10 +41,24 @@ impl Loader {
                 }
             }
         });
-        Self(receiver)
+        Self {
+            receiver,
+            uploaded: None,
+        }
     }
 
-    pub fn next(&self) -> Result<HostBatch, Error> {
-        self.0.recv().expect("the thread outlasts its steps")
+    /// Uploads the next batch if it is ready. Call it while the device still has work queued.
+    pub fn prefetch(&mut self, network: &Network) {
+        if self.uploaded.is_none() {
+            let ready = self.receiver.try_recv().ok();
+            self.uploaded = ready.map(|batch| Ok(batch?.upload(network)));
+        }
+    }
+
+    pub fn next(&mut self, network: &Network) -> Result<WholeBatch, Error> {
+        self.uploaded.take().unwrap_or_else(|| {
+            let batch = self.receiver.recv().expect("the thread outlasts its steps");
+            Ok(batch?.upload(network))
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::fs::read_to_string;
 use dsv_dit::{Dit, PATCH};
 use dsv_kernels::layers::LayerPath;
 
-use crate::config::{Config, Target};
+use crate::config::{Config, OptimizerKind, Target};
 use crate::device::Found;
 use crate::{DeviceChoice, Error, Event, Ranks, Report};
 
@@ -52,7 +52,7 @@ const TEXT_WIDTHS: f64 = 5.0;
 /// All in bytes.
 struct Estimate {
     layers: usize,
-    /// Weights, gradients, both moments and the average.
+    /// Weights, gradients, the moments and the average.
     state: f64,
     /// What does not depend on the blocks kept.
     outer: f64,
@@ -89,6 +89,12 @@ impl Estimate {
             (0.0, weights)
         };
         let copies = if config.train.ema > 0.0 { 5.0 } else { 4.0 };
+        // Muon has one moment for each value of a block's matrices.
+        let spared = match config.train.optimizer {
+            OptimizerKind::AdamW => 0.0,
+            OptimizerKind::Muon if config.lora.is_on() => trained,
+            OptimizerKind::Muon => dit.layers as f64 * width * (8.0 * width + 2.0 * ffn_dim),
+        };
 
         let values = tokens * (figures.widths * width + figures.ffn_dims * ffn_dim)
             + text * TEXT_WIDTHS * width;
@@ -101,7 +107,7 @@ impl Estimate {
         let token_dim = (dit.channels * PATCH * PATCH) as f64;
         Ok(Self {
             layers: dit.layers,
-            state: 4.0 * (frozen + copies * trained) / sharers,
+            state: 4.0 * (frozen + copies * trained - spared) / sharers,
             outer: 4.0 * tokens * (OUTER_WIDTHS * width + OUTER_TOKEN_DIMS * token_dim),
             input: figures.bytes * tokens * width,
             graph,

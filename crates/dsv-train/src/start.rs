@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
 use crate::encoders::Encoders;
 use crate::network::Network;
-use crate::optimizer::AdamW;
+use crate::optimizer::{self, Optimizer};
 use crate::resume::{check_resumable, fingerprint, reopen};
 use crate::run::Run;
 use crate::step::Learner;
@@ -155,7 +155,7 @@ fn load(
     }
     let optimizer = match checkpoint {
         Some(checkpoint) => checkpoint.optimizer(&network, averaging)?,
-        None => AdamW::new(&network.model, averaging),
+        None => Optimizer::new(&network.model, optimizer::bands(&network)?, averaging),
     };
     let run = claim(run, &network.config, step, ranks, report)?;
     let learner = Learner {

@@ -12,14 +12,14 @@ use crate::config::Weights;
 use crate::device::read;
 use crate::loader::Loader;
 use crate::network::Network;
-use crate::optimizer::{AdamW, Update};
+use crate::optimizer::{Optimizer, Update};
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
 pub(crate) struct Learner {
     pub network: Network,
-    pub optimizer: AdamW,
+    pub optimizer: Optimizer,
     pub progress: Progress,
     /// The blocks before these last ones are recomputed.
     pub kept_blocks: usize,
@@ -40,7 +40,7 @@ pub(crate) struct Measured {
 
 impl Learner {
     /// Runs the next step's batches forward and backward.
-    pub fn measure(&mut self, loader: &Loader, ranks: &Ranks) -> Result<Measured, Error> {
+    pub fn measure(&mut self, loader: &mut Loader, ranks: &Ranks) -> Result<Measured, Error> {
         let (started, network) = (Instant::now(), &mut self.network);
         let (batches, replicas) = (
             network.config.train.accumulate,
@@ -49,13 +49,13 @@ impl Learner {
         let watch = Stopwatch::start(self.progress.step + 1, &network.device, ranks);
         let (mut sums, mut clips, mut compared) = (Sums::default(), Vec::new(), Vec::new());
         for index in 0..batches / replicas {
-            let mut batch = loader.next()?;
+            let mut batch = loader.next(network)?;
             clips.append(&mut batch.clips);
             let (size, count) = (batch.size, network.config.train.batch);
             let order = &network.encoders.orders[&size];
             network.attention.set_positions(order.positions());
             let view = network.view(&network.attention, size, count)?;
-            let (batch, share) = (batch.upload(network, &view), view.share / batches as f32);
+            let (batch, share) = (batch.own(&view), view.share / batches as f32);
             watch.lap(|parts| &mut parts.data);
             let observed = view.watched(|block, [q, k, _]: [&_; 3]| {
                 watch.lap(|parts| &mut parts.forward);
@@ -101,7 +101,9 @@ impl Learner {
             true => ranks.sum(vec![loss, norm])?,
             false => [ranks.sum(vec![loss])?, vec![norm]].concat(),
         };
-        let values = read(Tensor::cat([totals, compared].concat(), 0))?;
+        let totals = Tensor::cat([totals, compared].concat(), 0);
+        loader.prefetch(network);
+        let values = read(totals)?;
         if let [_, _, sparse, dense] = values[..] {
             network.attention.compare(sparse, dense);
         }
@@ -133,8 +135,10 @@ impl Learner {
                 norm: measured.norm,
                 rate,
                 number: progress.step - progress.skipped,
+                dtype: self.network.dtype,
+                shards: self.network.holding.sharers(),
             };
-            self.network.model = self.optimizer.step(self.network.model, update, config);
+            self.network.model = self.optimizer.step(self.network.model, update, config)?;
         }
         let watch = measured.watch;
         watch.lap(|parts| &mut parts.optimizer);

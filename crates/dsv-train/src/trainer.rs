@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use dsv_attention::{AttentionConfig, Mode, Stage};
 use dsv_comm::Context;
 use dsv_data::Dataset;
 use dsv_kernels::ExactSizes;
@@ -39,13 +38,11 @@ pub(crate) fn train(
         saved: done,
     };
     let gallery = Gallery::new(run, dataset, ranks);
-    let mut awaits_calibration = is_timed(&config.attention)
-        && (done == 0 || learner.network.attention.stage() == Stage::Dense);
     // A failure on one rank ends the others at once, so only a rank alone can still save then.
     let alone = ranks.count() == 1;
     thread::scope(|scope| {
         let steps = done + 1..=plan.steps;
-        let loader = Loader::spawn(
+        let mut loader = Loader::spawn(
             scope,
             &dataset.train,
             &encoders,
@@ -54,10 +51,11 @@ pub(crate) fn train(
             steps.clone(),
         );
         for step in steps {
+            let limit = learner.network.attention.sparse_below();
             let exact = learner
                 .exact_sizes
                 .then(|| ExactSizes::begin(&learner.network.device));
-            let mut measured = match learner.measure(&loader, ranks) {
+            let mut measured = match learner.measure(&mut loader, ranks) {
                 Err(error @ Error::Data(_)) if alone => {
                     return keeper.save(&learner).and(Err(error));
                 }
@@ -85,11 +83,9 @@ pub(crate) fn train(
             }
             keeper.append(&metrics, &learner)?;
 
-            // A timing cannot be made again, so it is saved before any step rests on it.
-            let calibrated = awaits_calibration
-                && metrics.predictor_loss.is_some()
-                && learner.network.attention.stage() == Stage::Sparse;
-            awaits_calibration &= !calibrated;
+            // A timing cannot be made again, so it is saved before any step rests on it. One from
+            // the first step is not: without a checkpoint the whole run starts anew.
+            let calibrated = step > 1 && limit != learner.network.attention.sparse_below();
             let diverged =
                 metrics.skipped && learner.progress.skipped_in_a_row.is_multiple_of(MAX_SKIPS);
             let stopped = ranks.gather(stop.load(Ordering::Relaxed))?.contains(&true);
@@ -141,11 +137,6 @@ fn trouble(metrics: &Metrics, clips: &[String]) -> Option<String> {
         100.0 * guard.smoothed_gap,
         guard.boost
     ))
-}
-
-/// Whether the dispatcher will time the device, rather than follow a setting.
-fn is_timed(config: &AttentionConfig) -> bool {
-    config.mode == Mode::Dsv && config.density.is_none() && config.sparse_below.is_none()
 }
 
 /// Writes the records and the checkpoints, and knows what a failure leaves.

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::Device;
-use dsv_attention::{Mode, SparseAttention};
+use dsv_attention::SparseAttention;
 use dsv_dit::Dit;
 use dsv_weights::Hub;
 
@@ -92,7 +92,7 @@ pub(crate) fn first_model(
                 false => checkpoint.model(&theirs, config.weights, holding)?,
             };
             let source = format!("step {} of {}", checkpoint.progress.step, name.display());
-            let saved = Some(checkpoint.attention()?.tensors);
+            let saved = Some(checkpoint.attention()?.tensors).filter(|it| !it.is_empty());
             (model, saved, source)
         }
         Base::Diffusers(transformer) => (
@@ -102,7 +102,7 @@ pub(crate) fn first_model(
         ),
     };
     let found = match saved.map(|saved| predictors::adopt(attention, saved)) {
-        _ if config.attention.mode != Mode::Dsv => "",
+        _ if !config.attention.learns() => "",
         Some(true) => ", with its predictors",
         Some(false) => "; its predictors are of another size, so new ones are initialised",
         None => "; it has no predictors, so new ones are initialised",

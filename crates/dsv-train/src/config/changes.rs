@@ -25,14 +25,15 @@ const FIXED: [&str; 16] = [
     "attention.predictor.rank",
 ];
 
-/// What else decides the batches. Sampling and evaluation may change these.
-const BATCHES: [&str; 6] = [
+/// What else decides the batches or the optimiser's state. Sampling and evaluation may change these.
+const TRAINING: [&str; 7] = [
     "data.columns",
     "data.subset",
     "train.batch",
     "train.accumulate",
     "train.caption_dropout",
     "train.shift",
+    "train.optimizer",
 ];
 
 impl Settings {
@@ -41,9 +42,9 @@ impl Settings {
         self.resolve_keeping(saved, &FIXED)
     }
 
-    /// As [`resolve_over`](Self::resolve_over), but the batches must not change either.
+    /// As [`resolve_over`](Self::resolve_over), but the batches and the optimiser must not change either.
     pub(crate) fn resolve_resuming(&self, saved: &Self) -> Result<Config, Error> {
-        self.resolve_keeping(saved, &[&FIXED[..], &BATCHES].concat())
+        self.resolve_keeping(saved, &[&FIXED[..], &TRAINING].concat())
     }
 
     fn resolve_keeping(&self, saved: &Self, keys: &[&str]) -> Result<Config, Error> {

@@ -6,7 +6,8 @@ use dsv_dit::{DitConfig, PATCH, Preset};
 use dsv_kernels::{Density, Unit};
 
 use super::{
-    Codec, Config, Data, Decay, Eval, Lora, Model, Sample, Settings, Text, Train, VERSION, Weights,
+    Codec, Config, Data, Decay, Eval, Lora, Model, OptimizerKind, Sample, Settings, Text, Train,
+    VERSION, Weights, recipe,
 };
 use crate::Error;
 
@@ -17,6 +18,15 @@ const TINY_TOKENS: usize = 2048;
 const MAX_CHANNELS: usize = 48;
 
 pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
+    let mut config = of_version_1(given)?;
+    if given.get("version")?.unwrap_or(VERSION) > 1 {
+        recipe::update(&mut config, given)?;
+    }
+    Ok(config)
+}
+
+/// Stored runs rest on these, so they never change.
+fn of_version_1(given: &Settings) -> Result<Config, Error> {
     let preset: Preset = given.get("model.preset")?.unwrap_or_default();
     let tiny = preset == Preset::Tiny;
     let size = match given.get("data.size")? {
@@ -104,6 +114,7 @@ pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
             steps,
             batch: 1,
             accumulate: 1,
+            optimizer: OptimizerKind::AdamW,
             learning_rate,
             warmup_steps,
             // Never below the preset's length, so that a short run is the start of a longer one.

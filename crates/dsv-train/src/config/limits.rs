@@ -67,7 +67,7 @@ impl Config {
         data.subset.validate()?;
         self.lora.validate(self.model.base.is_some())?;
         self.dit().validate()?;
-        self.attention.validate()?;
+        self.attention.validate_for(self.model.layers)?;
         if self.codec.model.is_none() {
             orders(
                 self,

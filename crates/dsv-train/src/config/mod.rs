@@ -7,6 +7,7 @@ mod lora;
 mod mistakes;
 mod parallel;
 mod pretrained;
+mod recipe;
 mod settings;
 
 use std::path::PathBuf;
@@ -23,8 +24,8 @@ pub use settings::Settings;
 
 use crate::{DeviceChoice, Error};
 
-/// The version of the config format.
-const VERSION: u32 = 1;
+/// The version of the config format. A config that names an older one keeps that one's defaults.
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -113,6 +114,7 @@ pub(crate) struct Train {
     pub steps: u64,
     pub batch: usize,
     pub accumulate: usize,
+    pub optimizer: OptimizerKind,
     pub learning_rate: f32,
     pub warmup_steps: u64,
     pub decay_steps: u64,
@@ -133,6 +135,14 @@ impl Train {
     pub fn clips_a_step(&self) -> usize {
         self.batch * self.accumulate
     }
+}
+
+/// What updates the blocks' matrices. All other parameters have AdamW.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum OptimizerKind {
+    AdamW,
+    Muon,
 }
 
 /// The curve along which the learning rate falls.

@@ -27,7 +27,7 @@ const SHAPE: [&str; 7] = [
 ];
 
 /// What else a run takes from the one that it starts from, unless it says otherwise.
-const INHERITED: [&str; 7] = [
+const INHERITED: [&str; 10] = [
     "model.preset",
     "codec.model",
     "text.model",
@@ -35,6 +35,9 @@ const INHERITED: [&str; 7] = [
     "data.size",
     "data.fps",
     "train.shift",
+    "attention.selector",
+    "attention.near",
+    "attention.tail",
 ];
 
 impl Settings {

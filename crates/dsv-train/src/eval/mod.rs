@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Tensor;
-use dsv_attention::{HeadMeasurement, Mode, SparseAttention};
+use dsv_attention::{HeadMeasurement, SparseAttention};
 use dsv_data::Example;
 use dsv_dit::{Dit, flow_loss};
 use serde::Serialize;
@@ -59,10 +59,10 @@ pub struct AttentionEvaluation {
     pub density: f32,
     /// The output's relative distance from dense attention's; 0 when dense.
     pub error: f32,
-    /// The predictors' recall at the run's density, from 0 for random keys to 1 for the best
-    /// possible. A dense or windowed run trains no predictors.
+    /// The selector's recall at the run's density, from 0 for random keys to 1 for the best
+    /// possible. A dense or windowed run has none.
     pub skill: Option<f32>,
-    /// The same with no predictor, for a group's mean query times a unit's mean key.
+    /// The same for a group's mean query times a unit's mean key.
     pub pooled_skill: f32,
 }
 
@@ -83,7 +83,9 @@ pub(crate) fn held_out_loss(
             .entry(size)
             .or_insert_with(|| network.attention_at(attention, size));
         let view = network.view(attention, size, 1)?;
-        let batch = HostBatch::new(&[draw], encoders)?.upload(network, &view);
+        let batch = HostBatch::new(&[draw], encoders)?
+            .upload(network)
+            .own(&view);
         let predicted = view.velocity(model, batch.inputs(), |block, x| watch(&view, block, x))?;
         total = total + flow_loss(predicted, batch.velocity) * view.share;
     }
@@ -140,7 +142,7 @@ fn measure(
             recall: mean.recall,
             density: mean.density,
             error: mean.error,
-            skill: (config.attention.mode == Mode::Dsv).then(|| mean.skill()),
+            skill: config.attention.selects_by_content().then(|| mean.skill()),
             pooled_skill: mean.pooled_skill(),
         }
     };

@@ -69,7 +69,9 @@ pub(super) fn attended(
 
     let attention = network.attention_at(&network.attention, size);
     let view = network.view(&attention, size, 1)?;
-    let batch = HostBatch::new(std::slice::from_ref(&draw), encoders)?.upload(network, &view);
+    let batch = HostBatch::new(std::slice::from_ref(&draw), encoders)?
+        .upload(network)
+        .own(&view);
     let groups = RefCell::new(PLACES.map(|_| Group::default()));
     view.velocity(model, batch.inputs(), |block, [q, k, _]| {
         if !blocks.contains(&block) {

@@ -4,7 +4,7 @@ mod gallery;
 mod keys;
 mod lines;
 
-use dsv_attention::{BlockStatus, Mode, SparseAttention};
+use dsv_attention::{BlockStatus, SparseAttention};
 use dsv_report::Board;
 use serde::Serialize;
 use serde_json::Value;
@@ -54,7 +54,7 @@ impl Records {
         attention: &SparseAttention,
     ) -> Result<Self, Error> {
         let (lines, path) = (|path| Lines::open(path, done), run.file(ATTENTION));
-        let selects = config.attention.mode != Mode::Dense || path.exists();
+        let selects = config.attention.selector_in_use().is_some() || path.exists();
         gallery::forget_after(run, done)?;
         Ok(Self {
             metrics: lines(run.file(METRICS))?,

@@ -5,7 +5,7 @@ mod folder;
 use std::path::Path;
 use std::time::Instant;
 
-use dsv_attention::{Mode, SparseAttention, Stage};
+use dsv_attention::{SparseAttention, Stage};
 use dsv_data::{Encoder, Format, Size, Video, VideoFile};
 use dsv_dit::{Dit, Sampler};
 
@@ -103,7 +103,7 @@ fn load(
     report: &mut Report,
 ) -> Result<(Network, u64), Error> {
     let (network, step) = Network::load(run, settings, ranks, report)?;
-    if network.config.attention.mode == Mode::Dsv && network.attention.stage() == Stage::Dense {
+    if network.config.attention.selects_by_content() && network.attention.stage() == Stage::Dense {
         report(Event::Note(format!(
             "the run is still in stage 1 at step {step}, so attention is dense"
         )));

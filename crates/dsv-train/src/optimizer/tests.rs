@@ -1,0 +1,89 @@
+//! Guards against a wrong update. The oracles are Burn's own optimisers.
+
+use burn::module::Param;
+use burn::optim::decay::WeightDecayConfig;
+use burn::optim::{AdamWConfig, AdjustLrFn, GradientsParams, ModuleOptimizer, MuonConfig};
+use burn::tensor::{Device, TensorData};
+use dsv_kernels::layers::squared_norm;
+use dsv_random::Key;
+
+use super::*;
+use crate::Settings;
+use crate::device::read;
+
+const WEIGHT_DECAY: f32 = 0.3;
+
+fn random(seed: u64, shape: [usize; 2]) -> Tensor<2> {
+    let values = (0..(shape[0] * shape[1]) as u64).map(|at| Key::new(seed, "matrix").normal(at));
+    Tensor::from_data(TensorData::new(values.collect(), shape), &Device::flex())
+}
+
+/// Five steps on a matrix that `reference` sees as separate `parts` of its shorter side.
+fn follow(shape: [usize; 2], bands: Option<Bands>, mut reference: ModuleOptimizer, parts: usize) {
+    let mut config = Settings::default().resolve().unwrap().train;
+    (config.weight_decay, config.clip_norm, config.ema) = (WEIGHT_DECAY, 2.0, 0.2);
+    let axis = usize::from(shape[0] > shape[1]);
+    let mut ours = Param::from_tensor(random(0, shape));
+    let part = |part| Param::from_tensor(part).train();
+    let mut theirs = Vec::from_iter(ours.val().chunk(parts, axis).into_iter().map(part));
+    let (mut optimizer, mut average) = (Optimizer::new(&ours, vec![bands], true), ours.val());
+
+    for (number, rate, norm, kept) in [
+        (1, 0.025, 0.5_f32, 0.0),
+        (2, 0.05, 15.0, 1.0 / 11.0),
+        (3, 0.075, 1.0, 2.0 / 12.0),
+        (4, 0.1, 5.0, 0.2),
+        (5, 0.1, 25.0, 0.2),
+    ] {
+        let gradient = random(number, shape);
+        let gradient = gradient.clone() * norm / gradient.square().sum().sqrt().unsqueeze();
+        let gradients = vec![gradient.clone().flatten(0, 1)];
+        let step = Update {
+            norm: read(squared_norm(&gradients)).unwrap()[0].sqrt(),
+            gradients,
+            rate,
+            number,
+            dtype: DType::F32,
+            shards: None,
+        };
+        ours = optimizer.step(ours, step, &config).unwrap();
+
+        let (mut gradients, clipped) = (GradientsParams::new(), gradient * (2.0 / norm).min(1.0));
+        for (part, gradient) in theirs.iter().zip(clipped.chunk(parts, axis)) {
+            gradients.register(part.id, gradient);
+        }
+        theirs = reference.step(f64::from(rate), theirs, gradients);
+        let expected = Tensor::cat(theirs.iter().map(|it| it.val().inner()).collect(), axis);
+        average = average * kept + expected.clone() * (1.0 - kept);
+        for gap in [
+            ours.val() - expected,
+            optimizer.averaged(&ours).val() - average.clone(),
+        ] {
+            let gap = read(gap.abs().max()).unwrap()[0];
+            assert!(gap < 1e-5, "{shape:?}, update {number}: {gap}");
+        }
+    }
+}
+
+#[test]
+fn adamw_follows_burns_on_clipped_gradients_and_averages_the_result() {
+    let reference = AdamWConfig::new().with_beta_1(0.9).with_beta_2(0.95);
+    let reference = reference.with_epsilon(1e-8).with_weight_decay(WEIGHT_DECAY);
+    follow([2, 2], None, reference.init(), 1);
+}
+
+#[test]
+fn muon_follows_burns_on_each_band() {
+    let reference = MuonConfig::new()
+        .with_adjust_lr_fn(AdjustLrFn::MatchRmsAdamW)
+        .with_weight_decay(Some(WeightDecayConfig::new(WEIGHT_DECAY)));
+    for (shape, parts) in [
+        ([9, 9], 1),
+        ([6, 20], 1),
+        ([20, 6], 1),
+        ([770, 772], 2),
+        ([772, 770], 2),
+    ] {
+        follow(shape, Some(Bands::new(shape)), reference.init(), parts);
+    }
+}
