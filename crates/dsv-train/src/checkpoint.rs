@@ -48,7 +48,7 @@ fn entries(network: &Network, optimizer: &Optimizer) -> Result<Vec<Entry>, Error
     // Muon keeps no square. Its momentum holds the place, and is left out below.
     let square = optimizer.square.iter().zip(&optimizer.mean);
     let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
-    let is_muon = |weight: &Weight| network.config.train.optimizer.bands(weight).is_some();
+    let is_muon = |weight: &Weight| network.config.train.optimizer.matrix(weight).is_some();
     for (prefix, tensors) in [
         (EMA, optimizer.average.as_ref()),
         (MEAN, Some(&optimizer.mean)),
@@ -181,11 +181,11 @@ impl Checkpoint {
     /// The state for the network's model. An average that was not kept so far starts from its weights.
     pub fn optimizer(&self, network: &Network, averaging: bool) -> Result<Optimizer, Error> {
         let trained = optimizer::trained(network)?;
-        let bands = optimizer::bands(network)?;
+        let matrices = optimizer::matrices(network)?;
         let muon = trained
             .iter()
-            .zip(&bands)
-            .filter(|(_, bands)| bands.is_some());
+            .zip(&matrices)
+            .filter(|(_, shape)| shape.is_some());
         let muon: BTreeSet<_> = muon.map(|(weight, _)| weight.name()).collect();
         let load = |prefix| -> Result<Vec<Tensor<1>>, Error> {
             let read = |name: &str| match prefix {
@@ -202,10 +202,10 @@ impl Checkpoint {
         } else {
             EMA
         };
-        let square = load(SQUARE)?.into_iter().zip(&bands);
+        let square = load(SQUARE)?.into_iter().zip(&matrices);
         Ok(Optimizer {
-            square: Vec::from_iter(square.map(|(it, bands)| bands.is_none().then_some(it))),
-            bands,
+            square: Vec::from_iter(square.map(|(it, shape)| shape.is_none().then_some(it))),
+            matrices,
             mean: load(MEAN)?,
             average: averaging.then(|| load(averages)).transpose()?,
         })

@@ -3,7 +3,6 @@
 use std::fs::read_to_string;
 
 use dsv_dit::{Dit, PATCH};
-use dsv_kernels::layers::LayerPath;
 
 use crate::config::{Config, OptimizerKind, Target};
 use crate::device::Found;
@@ -15,32 +14,12 @@ const USABLE: f64 = 0.9;
 /// What the kept graphs may take on a device that does not tell its memory.
 const BLIND_GRAPHS: f64 = 4.0 * GIB;
 
-/// The activations of one way to compute a block.
-struct Figures {
-    /// Bytes in a value. A recomputed block keeps `width` values for each token.
-    bytes: f64,
-    /// A block's graph keeps `widths x width + ffn_dims x ffn_dim` values for each token.
-    widths: f64,
-    ffn_dims: f64,
-    /// The block in its backward pass takes this many times its graph.
-    backward: f64,
-}
-
-/// The fused kernels in bf16, counted from the tensors that they keep.
-const FUSED: Figures = Figures {
-    bytes: 2.0,
-    widths: 20.0,
-    ffn_dims: 2.0,
-    backward: 1.5,
-};
-
-/// Burn's own operations in f32. Fitted to the peak resident size on a CPU.
-const STOCK: Figures = Figures {
-    bytes: 4.0,
-    widths: 27.0,
-    ffn_dims: 5.0,
-    backward: 1.3,
-};
+/// A block's graph keeps `GRAPH_WIDTHS x width + GRAPH_FFN_DIMS x ffn_dim` values for each token,
+/// counted from the tensors that the fused layers keep. A recomputed block keeps `width`.
+const GRAPH_WIDTHS: f64 = 20.0;
+const GRAPH_FFN_DIMS: f64 = 2.0;
+/// The block in its backward pass takes this many times its graph.
+const BACKWARD_GRAPHS: f64 = 1.5;
 
 /// For each token, in f32 values: what the embedding and the head hold in units of the width, and
 /// the batches and the loss in units of a token's own size.
@@ -65,8 +44,8 @@ struct Estimate {
 }
 
 impl Estimate {
-    /// For one of `ranks`.
-    fn new(config: &Config, tokens: usize, ranks: usize, figures: &Figures) -> Result<Self, Error> {
+    /// For one of `ranks`, with activations of so many `bytes`.
+    fn new(config: &Config, tokens: usize, ranks: usize, bytes: f64) -> Result<Self, Error> {
         let (dit, batch) = (config.dit(), config.train.batch as f64);
         let (width, ffn_dim) = (dit.width() as f64, dit.ffn_dim as f64);
         let tokens = tokens.div_ceil(ranks / config.parallel.replicas);
@@ -96,22 +75,22 @@ impl Estimate {
             OptimizerKind::Muon => dit.layers as f64 * width * (8.0 * width + 2.0 * ffn_dim),
         };
 
-        let values = tokens * (figures.widths * width + figures.ffn_dims * ffn_dim)
-            + text * TEXT_WIDTHS * width;
+        let values =
+            tokens * (GRAPH_WIDTHS * width + GRAPH_FFN_DIMS * ffn_dim) + text * TEXT_WIDTHS * width;
         // With shards, a block's graph holds its gathered weights, and its gradients are whole at first.
         let (sharers, gathered) = match config.parallel.shard && ranks > 1 {
             true => (ranks as f64, 4.0 * weights / dit.layers as f64),
             false => (1.0, 0.0),
         };
-        let graph = figures.bytes * (values + adapted) + gathered;
+        let graph = bytes * (values + adapted) + gathered;
         let token_dim = (dit.channels * PATCH * PATCH) as f64;
         Ok(Self {
             layers: dit.layers,
             state: 4.0 * (frozen + copies * trained - spared) / sharers,
             outer: 4.0 * tokens * (OUTER_WIDTHS * width + OUTER_TOKEN_DIMS * token_dim),
-            input: figures.bytes * tokens * width,
+            input: bytes * tokens * width,
             graph,
-            backward: (figures.backward - 1.0) * graph + 4.0 * adapted + gathered,
+            backward: (BACKWARD_GRAPHS - 1.0) * graph + 4.0 * adapted + gathered,
         })
     }
 
@@ -177,14 +156,8 @@ pub(crate) fn plan(
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Plan, Error> {
-    let figures = match LayerPath::of(&found.device) {
-        LayerPath::Plain => STOCK,
-        _ => Figures {
-            bytes: found.dtype(&config.attention).size() as f64,
-            ..FUSED
-        },
-    };
-    let estimate = Estimate::new(config, tokens, ranks.count(), &figures)?;
+    let bytes = found.dtype(&config.attention).size() as f64;
+    let estimate = Estimate::new(config, tokens, ranks.count(), bytes)?;
     let free = match found.kind {
         DeviceChoice::Cpu => free_host_bytes(),
         _ => dsv_kernels::spare_memory(&found.device),
@@ -242,7 +215,7 @@ mod tests {
         let mut settings = Settings::default();
         settings.set("model.preset", preset).unwrap();
         let config = settings.resolve().unwrap();
-        let estimate = Estimate::new(&config, tokens, 1, &FUSED).unwrap();
+        let estimate = Estimate::new(&config, tokens, 1, 2.0).unwrap();
         (config, estimate)
     }
 

@@ -155,7 +155,7 @@ fn load(
     }
     let optimizer = match checkpoint {
         Some(checkpoint) => checkpoint.optimizer(&network, averaging)?,
-        None => Optimizer::new(&network.model, optimizer::bands(&network)?, averaging),
+        None => Optimizer::new(&network.model, optimizer::matrices(&network)?, averaging),
     };
     let run = claim(run, &network.config, step, ranks, report)?;
     let learner = Learner {

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Device, Tensor};
 use dsv_random::Key;
 
 use super::{Verdict, download, largest_error, normals, rounded, upload};
-use crate::layers::{self, AdamWState, AdamWStep, Bands, MuonStep, Rotation};
+use crate::layers::{self, AdamWState, AdamWStep, MuonStep, Rotation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -27,9 +27,9 @@ pub enum Kind {
     /// Products and kernels by turns, which go wrong if their two streams do not keep order.
     FeedForward,
     Optimizer,
-    /// On matrices with more rows than columns, or with fewer.
+    /// On matrices with these multiples of the head dimension as their sides.
     Muon {
-        tall: bool,
+        sides: [usize; 2],
     },
 }
 
@@ -60,8 +60,9 @@ pub fn cases(shapes: Range<usize>) -> impl Iterator<Item = Case> {
         Kind::Gelu,
         Kind::FeedForward,
         Kind::Optimizer,
-        Kind::Muon { tall: false },
-        Kind::Muon { tall: true },
+        Kind::Muon { sides: [2, 8] },
+        Kind::Muon { sides: [3, 2] },
+        Kind::Muon { sides: [8, 2] },
     ];
     let all = [[3, 203, 3, 12], [1, 5, 23, 96], [2, 4099, 12, 128]];
     let shapes = shapes.map(move |at| all[at]);
@@ -171,22 +172,21 @@ impl Case {
         all.into_iter().map(Tensor::unsqueeze).collect()
     }
 
-    /// Two matrices of two bands each, after a step: their momenta, values and averages.
-    fn muon(&self, mut inputs: Inputs, tall: bool) -> Vec<Tensor<4>> {
-        let (short, long) = (2 * self.shape[3], 8 * self.shape[3]);
-        let matrix = if tall { [long, short] } else { [short, long] };
-        let (bands, mut step) = (Bands { matrix, count: 2 }, MuonStep::new(0.1));
+    /// Two matrices after a step: their momenta, values and averages.
+    fn muon(&self, mut inputs: Inputs, sides: [usize; 2]) -> Vec<Tensor<4>> {
+        let shape = sides.map(|side| side * self.shape[3]);
+        let mut step = MuonStep::new(0.1);
         (step.weight_decay, step.gradient_scale, step.average_decay) = (0.3, 0.7, 0.6);
         let dtype = inputs.dtypes[1];
-        let mut random = || inputs.parameter([bands.values()]).inner();
+        let mut random = || inputs.parameter([shape[0] * shape[1]]).inner();
         let accumulated = [(); 2].map(|()| step.accumulate(random(), random(), dtype));
         let (mut all, directions): (Vec<_>, _) = accumulated
             .into_iter()
             .map(|[sum, direction]| (sum, direction))
             .unzip();
-        for update in bands.orthogonalise(directions) {
+        for update in layers::orthogonalise(directions, shape) {
             let [value, average] = [(); 2].map(|()| random() * 0.01);
-            let (value, average) = step.descend(value, Some(average), update, bands);
+            let (value, average) = step.descend(value, Some(average), update, shape);
             all.extend(average.into_iter().chain([value]));
         }
         all.into_iter().map(Tensor::unsqueeze).collect()
@@ -200,7 +200,7 @@ impl Case {
         };
         let results = match self.kind {
             Kind::Optimizer => self.optimizer(inputs),
-            Kind::Muon { tall } => self.muon(inputs, tall),
+            Kind::Muon { sides } => self.muon(inputs, sides),
             _ => self.layer(inputs),
         };
         results.into_iter().map(download).collect()
@@ -218,7 +218,8 @@ impl Case {
             _ => 5e-5,
         };
         let found = self.run(device, [dtype; 2])?;
-        let expected = self.run(&Device::flex(), [dtype, DType::F32])?;
+        // No layer is fused for activations in f64.
+        let expected = self.run(&Device::flex(), [dtype, DType::F64])?;
         if found.len() != expected.len() {
             return Err("a gradient is missing".into());
         }

@@ -17,7 +17,6 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use dsv_random::Key;
 
 use crate::KernelPath;
-use crate::layers::LayerPath;
 
 /// How much to check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,9 +92,6 @@ pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
 
 /// In each type that the device's paths compute in.
 fn check_layers(device: &Device, depth: Depth, report: &mut impl FnMut(Outcome)) {
-    if LayerPath::of(device) == LayerPath::Plain {
-        return;
-    }
     let shapes = match depth {
         Depth::Quick => 0..1,
         Depth::Full => 0..2,

@@ -73,7 +73,7 @@ impl<'a> Matrix<'a> {
 /// `e^x` to within 2 units in the last place, without branches. Below -80 it is exactly 0, which
 /// keeps slow subnormal numbers out of the products.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub fn exp(x: f32) -> f32 {
     const ROUNDER: f32 = 12_582_912.0; // 1.5 * 2^23: a sum with it keeps no fraction.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
@@ -108,9 +108,30 @@ fn fold_lanes(row: &[f32], start: f32, step: impl Fn(f32, f32) -> f32) -> f32 {
         .fold(start, |total, &x| step(total, x))
 }
 
+/// The sum of `term` over the pairs of `a` and `b`.
+#[inline(always)]
+pub fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        (0..LANES).for_each(|lane| lanes[lane] += term(a[lane], b[lane]));
+    }
+    let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
+    for half in [8, 4, 2, 1] {
+        (0..half).for_each(|lane| lanes[lane] += lanes[lane + half]);
+    }
+    rest.fold(lanes[0], |sum, term| sum + term)
+}
+
+/// Compiles `work`, and all that is inlined into it, for the widest vectors that the processor has.
+#[inline(always)]
+pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
+}
+
 /// Adds `bias` to `row`, and returns the largest sum.
 pub fn add_and_max(row: &mut [f32], bias: &[f32]) -> f32 {
-    pulp::Arch::new().dispatch(
+    vectorised(
         #[inline(always)]
         || {
             row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
@@ -121,7 +142,7 @@ pub fn add_and_max(row: &mut [f32], bias: &[f32]) -> f32 {
 
 /// Replaces each `x` by `e^(x - shift)`, and returns their sum.
 pub fn exp_and_sum(row: &mut [f32], shift: f32) -> f32 {
-    pulp::Arch::new().dispatch(
+    vectorised(
         #[inline(always)]
         || {
             row.iter_mut().for_each(|x| *x = exp(*x - shift));
@@ -138,7 +159,7 @@ pub fn softmax_gradient(
     log_sum_exp: f32,
     delta: f32,
 ) {
-    pulp::Arch::new().dispatch(
+    vectorised(
         #[inline(always)]
         || {
             for ((score, d_score), bias) in scores.iter_mut().zip(d_scores).zip(bias) {

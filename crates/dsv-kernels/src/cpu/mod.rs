@@ -1,6 +1,7 @@
 //! The CPU path: blocked products on threads. Results do not depend on the number of threads.
 
 mod attention;
+mod layers;
 mod math;
 mod scoring;
 mod visible;

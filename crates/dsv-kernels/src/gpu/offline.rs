@@ -22,7 +22,7 @@ use rayon::prelude::*;
 use super::launch::empty;
 use super::layers::{adamw, muon};
 use crate::backend::Kernels;
-use crate::layers::{AdamWStep, Bands, Layer, Layers, MuonStep};
+use crate::layers::{AdamWStep, Layer, Layers, MuonStep};
 use crate::problem::{Problem, Quota, Scoring, Totals};
 use crate::{KernelPath, Pattern, Unit};
 
@@ -193,8 +193,8 @@ fn launch_layers(like: &CubeTensor) {
     );
     let step = MuonStep::new(1.0);
     let [momentum, direction] = muon::accumulate(flat.clone(), flat.clone(), step, DType::BF16);
-    let bands = muon::stack(vec![direction.clone()], Bands::new([32, 48]));
-    muon::shift_and_scale(&bands, 1.0, Some((&muon::traces(&bands), 0.5)));
+    let stack = muon::stack(vec![direction.clone()], [32, 48]);
+    muon::shift_and_scale(&stack, 1.0, Some((&muon::traces(&stack), 0.5)));
     muon::descend(momentum.clone(), Some(momentum), direction, [1.0; 3]);
     adamw::squared_norm(vec![flat]);
 }

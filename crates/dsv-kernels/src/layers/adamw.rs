@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Tensor};
 
-use super::LayerPath;
+use super::on_gpu;
 use crate::buffers::{from_primitive, primitive};
 use crate::gpu::layers::adamw;
 use crate::problem::INDEX_LIMIT;
@@ -43,7 +43,7 @@ pub struct AdamWState {
 pub(super) fn fused(tensor: &Tensor<1>) -> bool {
     tensor.dtype() == DType::F32
         && (1..=INDEX_LIMIT / 2).contains(&(tensor.dims()[0] as u64))
-        && LayerPath::of(&tensor.device()) != LayerPath::Plain
+        && on_gpu(tensor)
 }
 
 impl AdamWStep {

@@ -1,7 +1,8 @@
 //! The rest of a transformer's step: linear layers, norms, the activation and the optimisers.
 //!
 //! On a GPU each is one fused kernel in each direction, and on CUDA the products go to cuBLASLt.
-//! Other devices, and widths that are no multiple of 4, get the same in plain Burn operations.
+//! The CPU fuses the norms, the residual and the activation. Widths that are no multiple of 4 get
+//! the same in plain Burn operations.
 //!
 //! Activations are f32, or bf16 on CUDA, and a result has the type of its `x`. Parameters, their
 //! gradients and every sum are f32. Like Burn's operations, these panic on shapes that do not fit.
@@ -30,7 +31,7 @@ use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Gradients, Tensor};
 
 pub use adamw::{AdamWState, AdamWStep, squared_norm};
-pub use muon::{Bands, MuonStep};
+pub use muon::{MuonStep, orthogonalise};
 use node::apply;
 pub(crate) use node::{Layer, Layers};
 pub use rotation::Rotation;
@@ -52,8 +53,8 @@ const BATCH_LIMIT: usize = u16::MAX as usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LayerPath {
-    /// Burn's own operations.
-    Plain,
+    /// Fused loops, with Burn's matrix product and optimiser steps.
+    Cpu,
     /// Fused kernels, with Burn's matrix product.
     Fused,
     /// Fused kernels, with cuBLASLt's matrix product.
@@ -63,14 +64,14 @@ pub enum LayerPath {
 impl LayerPath {
     /// The path of `device`.
     pub fn of(device: &Device) -> Self {
-        cube_device(device).map_or(Self::Plain, |cube| gpu::layers::path(&cube))
+        cube_device(device).map_or(Self::Cpu, |cube| gpu::layers::path(&cube))
     }
 }
 
 impl fmt::Display for LayerPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Plain => "Burn's operations",
+            Self::Cpu => "fused loops",
             Self::Fused => "fused kernels, without cuBLASLt",
             Self::CublasLt => "fused kernels and cuBLASLt",
         })
@@ -80,11 +81,14 @@ impl fmt::Display for LayerPath {
 /// Whether the kernels take `x`. They move 4 values at a time, in runs of `run`.
 fn fused<const D: usize>(x: &Tensor<D>, run: usize) -> bool {
     let quads = x.shape().num_elements() as u64 / 4;
-    matches!(x.dtype(), DType::F32 | DType::BF16)
+    (x.dtype() == DType::F32 || x.dtype() == DType::BF16 && on_gpu(x))
         && run.is_multiple_of(4)
         && (1..=INDEX_LIMIT / 2).contains(&quads)
         && x.dims()[0] <= BATCH_LIMIT
-        && LayerPath::of(&x.device()) != LayerPath::Plain
+}
+
+fn on_gpu<const D: usize>(x: &Tensor<D>) -> bool {
+    LayerPath::of(&x.device()) != LayerPath::Cpu
 }
 
 fn parameter<const D: usize>(tensor: Tensor<D>) -> DispatchTensor {
@@ -115,7 +119,7 @@ fn head_dim(x: &Tensor<3>, heads: usize) -> usize {
 pub fn linear(x: Tensor<3>, weight: Tensor<2>, bias: Tensor<1>) -> Tensor<3> {
     let ([batch, tokens, inputs], [outputs]) = (x.dims(), bias.dims());
     assert_eq!(weight.dims(), [inputs, outputs], "the weight's shape");
-    if !fused(&x, outputs) || (batch * tokens * outputs) as u64 / 4 > INDEX_LIMIT {
+    if !(on_gpu(&x) && fused(&x, outputs)) || (batch * tokens * outputs) as u64 / 4 > INDEX_LIMIT {
         return plain::linear(x, weight, bias);
     }
     let inputs = vec![x.into_dispatch(), parameter(weight), parameter(bias)];
@@ -172,7 +176,7 @@ pub fn merge_heads(x: Tensor<4>) -> Tensor<3> {
 }
 
 fn transpose(x: Tensor<4>) -> Tensor<4> {
-    if !fused(&x, x.dims()[3]) {
+    if !(on_gpu(&x) && fused(&x, x.dims()[3])) {
         return x.swap_dims(1, 2);
     }
     apply(Layer::Transpose, vec![x.into_dispatch()])
@@ -202,7 +206,7 @@ pub fn gelu(x: Tensor<3>) -> Tensor<3> {
 pub fn backward_from<const D: usize>(output: Tensor<D>, gradient: Tensor<D>) -> Gradients {
     assert_eq!(gradient.dims(), output.dims(), "the gradient's shape");
     let gradient = gradient.inner().cast(output.dtype());
-    if !fused(&output, 4) {
+    if !(on_gpu(&output) && fused(&output, 4)) {
         return (output * gradient).sum().backward();
     }
     let inputs = vec![output.into_dispatch(), gradient.into_dispatch()];

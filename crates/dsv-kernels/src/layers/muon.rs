@@ -12,97 +12,46 @@ pub(crate) const ITERATIONS: usize = 5;
 /// Keeps a zero gradient zero when it is normalised.
 pub(crate) const LEAST_NORM: f32 = 1e-7;
 
-/// An iteration's work for each value grows with the shorter side, so one above this is cut,
-const WIDEST_WHOLE: usize = 768;
-/// into bands of at most this.
-const WIDEST_BAND: usize = 512;
 /// The root mean square of a typical AdamW update, so that both optimisers can share one rate.
 const UPDATE_RMS: f32 = 0.2;
 
-/// A row-major matrix, cut across its shorter side into equal bands. Each band is orthogonalised
-/// on its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Bands {
-    pub(crate) matrix: [usize; 2],
-    pub(crate) count: usize,
+/// The nearly orthogonal form of each flat, row-major matrix of this `shape`, computed in its type.
+/// Matrices that are given together share their products. There is at least one.
+pub fn orthogonalise(matrices: Vec<Tensor<1>>, shape: [usize; 2]) -> Vec<Tensor<1>> {
+    for matrix in &matrices {
+        assert_eq!(matrix.dims(), [shape[0] * shape[1]], "a matrix's length");
+    }
+    if !(shape.iter().all(|side| side.is_multiple_of(4)) && matrices.iter().all(in_quads)) {
+        return plain(matrices, shape);
+    }
+    let found = muon::orthogonalise(matrices.into_iter().map(primitive).collect(), shape);
+    found.into_iter().map(from_primitive).collect()
 }
 
-impl Bands {
-    /// One band for a shorter side of up to 768, and otherwise the fewest of at most 512. A side that
-    /// no small number divides stays whole.
-    pub fn new(matrix: [usize; 2]) -> Self {
-        let side = matrix[0].min(matrix[1]);
-        let widest = if side > WIDEST_WHOLE {
-            WIDEST_BAND
-        } else {
-            WIDEST_WHOLE
-        };
-        let least = side.div_ceil(widest);
-        let count = (least..=2 * least).find(|&count| side.is_multiple_of(count));
-        Self {
-            matrix,
-            count: count.unwrap_or(1),
-        }
+fn plain(matrices: Vec<Tensor<1>>, [rows, columns]: [usize; 2]) -> Vec<Tensor<1>> {
+    let [a, b, c] = COEFFICIENTS;
+    let (count, dtype) = (matrices.len(), matrices[0].dtype());
+    let as_wide = |x: Tensor<3>| if rows > columns { x.transpose() } else { x };
+    let x = Tensor::cat(matrices, 0).cast(DType::F32);
+    let x = x.reshape([count, rows, columns]);
+    let norms = x.clone().square().sum_dim(2).sum_dim(1).sqrt();
+    let mut x = as_wide(x / norms.clamp_min(LEAST_NORM));
+    for _ in 0..ITERATIONS {
+        let gram = x.clone().matmul(x.clone().transpose());
+        let factor = gram.clone().matmul(gram.clone()) * c + gram * b;
+        x = factor.matmul(x.clone()) + x * a;
     }
-
-    /// Values in the whole matrix.
-    pub fn values(self) -> usize {
-        self.matrix[0] * self.matrix[1]
-    }
-
-    pub(crate) fn is_tall(self) -> bool {
-        self.matrix[0] > self.matrix[1]
-    }
-
-    /// The rows and columns of one band.
-    pub(crate) fn shape(self) -> [usize; 2] {
-        let [rows, columns] = self.matrix;
-        match self.is_tall() {
-            true => [rows, columns / self.count],
-            false => [rows / self.count, columns],
-        }
-    }
-
-    /// The nearly orthogonal form of each flat matrix, computed in its type. Matrices that are given
-    /// together share their products. There is at least one.
-    pub fn orthogonalise(self, matrices: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        for matrix in &matrices {
-            assert_eq!(matrix.dims(), [self.values()], "a matrix's length");
-        }
-        let in_quads = self.shape().iter().all(|side| side.is_multiple_of(4));
-        if !(in_quads && matrices.iter().all(on_gpu)) {
-            return self.plain(matrices);
-        }
-        let found = muon::orthogonalise(matrices.into_iter().map(primitive).collect(), self);
-        found.into_iter().map(from_primitive).collect()
-    }
-
-    fn plain(self, matrices: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        let ([rows, columns], [a, b, c]) = (self.matrix, COEFFICIENTS);
-        let (count, long) = (matrices.len(), rows.max(columns));
-        let as_wide = |x: Tensor<3>| if self.is_tall() { x.transpose() } else { x };
-        let wide = as_wide(Tensor::cat(matrices, 0).reshape([count, rows, columns]));
-        let (shape, dtype) = (wide.dims(), wide.dtype());
-        let bands = [count * self.count, shape[1] / self.count, long];
-        let x = wide.cast(DType::F32).reshape(bands);
-        let norms = x.clone().square().sum_dim(2).sum_dim(1).sqrt();
-        let mut x = x / norms.clamp_min(LEAST_NORM);
-        for _ in 0..ITERATIONS {
-            let gram = x.clone().matmul(x.clone().transpose());
-            let factor = gram.clone().matmul(gram.clone()) * c + gram * b;
-            x = factor.matmul(x.clone()) + x * a;
-        }
-        let flat = as_wide(x.reshape(shape)).reshape([count * self.values()]);
-        flat.cast(dtype).split(self.values(), 0)
-    }
+    let flat = as_wide(x).reshape([count * rows * columns]);
+    flat.cast(dtype).split(rows * columns, 0)
 }
 
-fn on_gpu(tensor: &Tensor<1>) -> bool {
-    super::fused(&tensor.clone().unsqueeze::<2>(), tensor.dims()[0])
+/// Whether the kernels take it.
+fn in_quads(tensor: &Tensor<1>) -> bool {
+    super::on_gpu(tensor) && super::fused(&tensor.clone().unsqueeze::<2>(), tensor.dims()[0])
 }
 
 /// The numbers of one optimiser step. It has three parts: [`accumulate`](Self::accumulate),
-/// [`Bands::orthogonalise`] and [`descend`](Self::descend). The first and the last work on any part
+/// [`orthogonalise`] and [`descend`](Self::descend). The first and the last work on any part
 /// of a matrix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -139,7 +88,7 @@ impl MuonStep {
         dtype: DType,
     ) -> [Tensor<1>; 2] {
         assert_eq!(momentum.dims(), gradient.dims(), "the momentum's length");
-        if fused(&momentum) && fused(&gradient) && on_gpu(&gradient) {
+        if fused(&momentum) && fused(&gradient) && in_quads(&gradient) {
             let found = muon::accumulate(primitive(momentum), primitive(gradient), self, dtype);
             return found.map(from_primitive);
         }
@@ -150,22 +99,22 @@ impl MuonStep {
     }
 
     /// The values and their moving average after a step against `update`, which is the
-    /// orthogonalised direction of a matrix with these `bands`.
+    /// orthogonalised direction of a matrix of this `shape`.
     pub fn descend(
         self,
         value: Tensor<1>,
         average: Option<Tensor<1>>,
         update: Tensor<1>,
-        bands: Bands,
+        shape: [usize; 2],
     ) -> (Tensor<1>, Option<Tensor<1>>) {
         for tensor in average.iter().chain([&value]) {
             assert_eq!(tensor.dims(), update.dims(), "a state's length");
         }
-        // An orthogonal band's values have a mean square of one over its longer side.
-        let longer = bands.matrix[0].max(bands.matrix[1]);
+        // An orthogonal matrix's values have a mean square of one over its longer side.
+        let longer = shape[0].max(shape[1]);
         let distance = self.rate * UPDATE_RMS * (longer as f32).sqrt();
         let kept = 1.0 - self.rate * self.weight_decay;
-        if on_gpu(&update) && average.iter().chain([&value]).all(fused) {
+        if in_quads(&update) && average.iter().chain([&value]).all(fused) {
             let (value, average) = muon::descend(
                 primitive(value),
                 average.map(primitive),

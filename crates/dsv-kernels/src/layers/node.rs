@@ -62,7 +62,7 @@ pub(super) fn apply<const D: usize>(layer: Layer, inputs: Vec<DispatchTensor>) -
     ))
 }
 
-#[backend_extension(Autodiff, Cube)]
+#[backend_extension(Autodiff, Cube, Flex)]
 trait Differentiable: Backend {
     /// An extension cannot take a list, so this takes four tensors and uses the first `count`.
     fn apply(
@@ -76,6 +76,19 @@ trait Differentiable: Backend {
 }
 
 impl Differentiable for burn_cubecl::Cube {
+    fn apply(
+        a: FloatTensor<Self>,
+        b: FloatTensor<Self>,
+        c: FloatTensor<Self>,
+        d: FloatTensor<Self>,
+        count: usize,
+        layer: Layer,
+    ) -> FloatTensor<Self> {
+        <Self as Layers>::layer(layer, [a, b, c, d][..count].to_vec())
+    }
+}
+
+impl Differentiable for burn_flex::Flex {
     fn apply(
         a: FloatTensor<Self>,
         b: FloatTensor<Self>,

@@ -1,4 +1,4 @@
-//! The layers in Burn's own operations: the form for other devices, and the kernels' oracle.
+//! The layers in Burn's own operations: the form for other widths and types, and the kernels' oracle.
 
 use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, Tensor, module};

@@ -9,12 +9,12 @@ use serde::de::DeserializeOwned;
 
 use crate::Error;
 
-/// The newest version of every file that the page reads.
+/// The newest version of every JSON file that the page reads.
 const VERSION: u64 = 1;
 
-pub fn check_version(path: &Path, version: Option<u64>) -> Result<(), Error> {
+pub fn check_version(path: &Path, version: Option<u64>, newest: u64) -> Result<(), Error> {
     match version {
-        Some(version) if version > VERSION => Err(Error::Newer {
+        Some(version) if version > newest => Err(Error::Newer {
             path: path.to_owned(),
             version,
         }),
@@ -24,7 +24,7 @@ pub fn check_version(path: &Path, version: Option<u64>) -> Result<(), Error> {
 
 pub fn json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let bytes = fs::read(path).map_err(|error| Error::unreadable(path, error))?;
-    check_version(path, version_of(&bytes))?;
+    check_version(path, version_of(&bytes), VERSION)?;
     serde_json::from_slice(&bytes).map_err(|error| Error::file(path, error))
 }
 
@@ -41,7 +41,7 @@ pub fn json_lines<T: DeserializeOwned>(
         line.clear();
         number += 1;
         reader.read_until(b'\n', &mut line).map_err(unreadable)?;
-        check_version(path, version_of(&line))?;
+        check_version(path, version_of(&line), VERSION)?;
         let whole = line.ends_with(b"\n");
         let taken = match serde_json::from_slice(&line) {
             Ok(value) => take(value),

@@ -7,7 +7,7 @@ use std::path::Path;
 use toml::{Table, Value};
 
 use super::files::check_version;
-use crate::Error;
+use crate::{CONFIG_VERSION, Error};
 
 pub const FILE: &str = "run.toml";
 
@@ -18,7 +18,11 @@ pub fn read(path: &Path) -> Result<Settings, Error> {
     let text = fs::read_to_string(path).map_err(|error| Error::unreadable(path, error))?;
     let table: Table = text.parse().map_err(|error| Error::file(path, error))?;
     let version = table.get("version").and_then(Value::as_integer);
-    check_version(path, version.and_then(|version| version.try_into().ok()))?;
+    check_version(
+        path,
+        version.and_then(|version| version.try_into().ok()),
+        CONFIG_VERSION,
+    )?;
     Ok(flatten("", table))
 }
 

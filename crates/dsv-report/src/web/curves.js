@@ -1,4 +1,4 @@
-// The charts of loss, density, the predictors and the guard.
+// The charts of loss, density, the selector and the guard.
 
 /** The widest smoothing, as a share of the longest run. */
 const WIDEST_WINDOW = 0.1;
@@ -95,7 +95,7 @@ function selectionSection(section, { runs }) {
   const all = [
     ["Density", "share of keys", [0, 1], (run) => curve(run, "density")],
     ["Recall", "share of attention", [0, 1], (run) => curve(run, "recall")],
-    ["The predictors' skill", "skill", [0, 1], (run) => curve(run, "skill")],
+    ["The selector's skill", "skill", [0, 1], (run) => curve(run, "skill")],
     ["The guard's gap", "sparse over dense loss (%)", [0], guard],
     ["The guard's boost", "factor on the density", [1], (run) => curve(run, "boost")],
   ];

@@ -67,9 +67,9 @@ fn a_damaged_required_file_is_an_error_and_the_old_page_stays() {
 
 #[test]
 fn a_newer_version_is_refused_whatever_its_shape() {
-    let newer = "{\"version\":2,\"step\":\"last\"}\n";
+    let newer = "{\"version\":3,\"step\":\"last\"}\n";
     for (file, content) in [
-        ("run.toml", "version = 2"),
+        ("run.toml", "version = 3"),
         ("attention.jsonl", newer),
         ("keys.json", newer),
         (INDEX, newer),
@@ -78,7 +78,7 @@ fn a_newer_version_is_refused_whatever_its_shape() {
         let path = scratch.path("run").join(file);
         assert_eq!(
             scratch.report(&["run"]),
-            Err(Error::Newer { path, version: 2 })
+            Err(Error::Newer { path, version: 3 })
         );
     }
 }

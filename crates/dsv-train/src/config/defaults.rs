@@ -51,19 +51,8 @@ fn of_version_1(given: &Settings) -> Result<Config, Error> {
         local_init,
         ..
     } = DitConfig::new(preset, 0, 0);
-    let width = given
-        .get("model.heads")?
-        .unwrap_or(heads)
-        .saturating_mul(given.get("model.head_dim")?.unwrap_or(head_dim));
-    // The model carries each token's noise to its output, so a token may fill only a quarter of it.
-    let fitting = (width / 4 / (PATCH * PATCH) / 3).max(1) * 3;
-    let channels = factor
-        .saturating_pow(2)
-        .saturating_mul(3)
-        .min(MAX_CHANNELS)
-        .min(fitting);
 
-    Ok(Config {
+    let mut config = Config {
         version: VERSION,
         seed: 0,
         weights: Weights::Ema,
@@ -92,7 +81,7 @@ fn of_version_1(given: &Settings) -> Result<Config, Error> {
             model: None,
             id: None,
             factor,
-            channels,
+            channels: 0,
         },
         text: Text {
             model: None,
@@ -148,7 +137,21 @@ fn of_version_1(given: &Settings) -> Result<Config, Error> {
         } else {
             AttentionConfig::default()
         },
-    })
+    };
+    config.codec.channels = channels(&config, given)?;
+    Ok(config)
+}
+
+/// Of the built-in codec, for the sizes that are `given` or else those of `config`.
+pub(super) fn channels(config: &Config, given: &Settings) -> Result<usize, Error> {
+    let size = |key, default| Ok::<usize, Error>(given.get(key)?.unwrap_or(default));
+    let factor = size("codec.factor", config.codec.factor)?;
+    let heads = size("model.heads", config.model.heads)?;
+    let width = heads.saturating_mul(size("model.head_dim", config.model.head_dim)?);
+    // The model carries each token's noise to its output, so a token may fill only a quarter of it.
+    let fitting = (width / 4 / (PATCH * PATCH) / 3).max(1) * 3;
+    let all = factor.saturating_pow(2).saturating_mul(3);
+    Ok(all.min(MAX_CHANNELS).min(fitting))
 }
 
 /// Suits a sequence of about 1,024 tokens and a run of a minute.

@@ -25,7 +25,7 @@ pub use settings::Settings;
 use crate::{DeviceChoice, Error};
 
 /// The version of the config format. A config that names an older one keeps that one's defaults.
-const VERSION: u32 = 2;
+const VERSION: u32 = dsv_report::CONFIG_VERSION as u32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

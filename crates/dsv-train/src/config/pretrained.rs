@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use burn::tensor::Device;
+use dsv_attention::Mode;
 use dsv_data::Size;
 use dsv_encoders::{TextEncoder, VideoCodec};
 use dsv_weights::Hub;
@@ -27,7 +28,7 @@ const SHAPE: [&str; 7] = [
 ];
 
 /// What else a run takes from the one that it starts from, unless it says otherwise.
-const INHERITED: [&str; 10] = [
+const INHERITED: [&str; 7] = [
     "model.preset",
     "codec.model",
     "text.model",
@@ -35,17 +36,19 @@ const INHERITED: [&str; 10] = [
     "data.size",
     "data.fps",
     "train.shift",
-    "attention.selector",
-    "attention.near",
-    "attention.tail",
 ];
+
+/// What weights that were trained sparse have grown used to.
+const SELECTION: [&str; 3] = ["attention.selector", "attention.near", "attention.tail"];
 
 impl Settings {
     /// Those that a run started from these weights takes over.
     pub(crate) fn heritage(&self) -> Result<Self, Error> {
         let mut heritage = Self::default();
+        let sparse = self.get::<Mode>("attention.mode")?.unwrap_or_default() == Mode::Dsv;
+        let selection = SELECTION.iter().filter(|_| sparse);
         // The preset goes first, since setting it clears the model's sizes.
-        for key in INHERITED.iter().chain(&SHAPE) {
+        for key in INHERITED.iter().chain(&SHAPE).chain(selection) {
             if let Some(value) = self.value(key) {
                 heritage.set(key, value)?;
             }

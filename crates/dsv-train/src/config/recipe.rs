@@ -1,8 +1,10 @@
 //! The defaults that version 2 of the config changed. `docs/quality.md` has the measurements behind them.
 
-use dsv_attention::{Density, SelectorKind};
+use dsv_attention::{Density, SelectorKind, Unit};
+use dsv_data::Size;
 use dsv_dit::Preset;
 
+use super::defaults::channels;
 use super::{Config, OptimizerKind, Settings};
 use crate::Error;
 
@@ -39,32 +41,71 @@ pub(super) fn update(config: &mut Config, given: &Settings) -> Result<(), Error>
 }
 
 fn from_scratch(config: &mut Config, given: &Settings) -> Result<(), Error> {
-    let (preset, train, attention) = (
-        config.model.preset,
-        &mut config.train,
-        &mut config.attention,
-    );
     config.model.local_init = true;
-    train.optimizer = given.get("train.optimizer")?.unwrap_or(OptimizerKind::Muon);
-    if train.optimizer == OptimizerKind::Muon {
-        train.learning_rate = match preset {
+    config.train.optimizer = given.get("train.optimizer")?.unwrap_or(OptimizerKind::Muon);
+    if config.train.optimizer == OptimizerKind::Muon {
+        config.train.learning_rate = match config.model.preset {
             Preset::Tiny => 5e-3,
             Preset::Small => 1.5e-3,
-            _ => 3e-4,
+            _ => 5e-4,
         };
     }
+
+    let attention = &mut config.attention;
     let has_stage_1 = given.get::<u64>("attention.dense_steps")? > Some(0);
     if !has_stage_1 && OF_THE_LEARNED.iter().all(|key| given.value(key).is_none()) {
         attention.selector = SelectorKind::Pooled;
     }
-    (attention.near, attention.tail) = (3, false);
-    if preset == Preset::Tiny {
+    attention.tail = false;
+    if config.model.preset == Preset::Tiny {
         attention.near = 1;
     } else {
+        attention.near = 3;
+        // Below an eighth even once the heads' budgets are rounded to whole tiles.
         attention.mean_density = Density::saturating(0.12);
-        if attention.selector == SelectorKind::Pooled {
-            attention.profile_every = 50;
-        }
     }
+    if given
+        .get("attention.selector")?
+        .unwrap_or(attention.selector)
+        == SelectorKind::Pooled
+    {
+        // No stage 1 waits for the profile, and a profiled step takes half as long again.
+        attention.profile_every = 50;
+    }
+
+    let own_clips = ["data.path", "data.size", "codec.model"].map(|key| given.value(key));
+    if config.model.preset == Preset::Tiny && own_clips.iter().all(Option::is_none) {
+        first_run(config, given)?;
+    }
+    Ok(())
+}
+
+/// `dsv train` alone: the built-in shapes' colour and direction, learned in a minute on a CPU.
+///
+/// The direction shows through all but the strongest noise, so only there is the caption needed for
+/// it. Short clips in a large batch, and a large shift, give enough such samples.
+fn first_run(config: &mut Config, given: &Settings) -> Result<(), Error> {
+    const STEPS: u64 = 1400;
+    config.data.size = Size::new(8, 64, 64)?;
+    config.codec.factor = 8;
+    config.text.tokens = 8;
+    let model = &mut config.model;
+    (model.layers, model.heads, model.head_dim) = (3, 4, 16);
+    config.codec.channels = channels(config, given)?;
+
+    let train = &mut config.train;
+    train.steps = STEPS;
+    train.decay_steps = train.decay_steps.max(STEPS);
+    train.batch = 8;
+    train.shift = 10.0;
+    train.weight_decay = 0.1;
+    config.sample.steps = 10;
+    config.sample.guidance = 1.25;
+
+    // A clip has 128 tokens, which are too few for tiles.
+    let attention = &mut config.attention;
+    (attention.group, attention.unit, attention.near) = (32, Unit::Key, 0);
+    attention.mean_density = Density::saturating(0.5);
+    attention.sparse_below = Some(Density::FULL);
     Ok(())
 }

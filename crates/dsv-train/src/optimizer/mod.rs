@@ -9,7 +9,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use dsv_comm::Group;
 use dsv_dit::Weight;
-use dsv_kernels::layers::{AdamWState, AdamWStep, Bands, MuonStep};
+use dsv_kernels::layers::{AdamWState, AdamWStep, MuonStep};
 
 use crate::Error;
 use crate::config::{OptimizerKind, Train};
@@ -25,8 +25,8 @@ pub(crate) struct Optimizer {
     pub square: Vec<Option<Tensor<1>>>,
     /// The EMA weights.
     pub average: Option<Vec<Tensor<1>>>,
-    /// `Some` under Muon.
-    pub bands: Vec<Option<Bands>>,
+    /// The shape of each that Muon updates.
+    pub matrices: Vec<Option<[usize; 2]>>,
 }
 
 /// A step's gradients and what is to be done with them.
@@ -43,9 +43,9 @@ pub(crate) struct Update<'a> {
 }
 
 impl OptimizerKind {
-    /// `Some` if Muon updates this parameter.
-    pub fn bands(self, weight: &Weight) -> Option<Bands> {
-        muon::bands(weight).filter(|_| self == Self::Muon)
+    /// The parameter's shape, if Muon updates it.
+    pub fn matrix(self, weight: &Weight) -> Option<[usize; 2]> {
+        muon::matrix(weight).filter(|_| self == Self::Muon)
     }
 }
 
@@ -59,10 +59,10 @@ pub(crate) fn trained(network: &Network) -> Result<Vec<Weight>, Error> {
         .collect())
 }
 
-/// The [`Optimizer::bands`] of a network.
-pub(crate) fn bands(network: &Network) -> Result<Vec<Option<Bands>>, Error> {
+/// The [`Optimizer::matrices`] of a network.
+pub(crate) fn matrices(network: &Network) -> Result<Vec<Option<[usize; 2]>>, Error> {
     let kind = network.config.train.optimizer;
-    Ok(trained(network)?.iter().map(|it| kind.bands(it)).collect())
+    Ok(trained(network)?.iter().map(|it| kind.matrix(it)).collect())
 }
 
 /// Each tensor of `list`, to be taken out once.
@@ -75,17 +75,17 @@ fn take(slot: &mut Option<Tensor<1>>) -> Tensor<1> {
 }
 
 impl Optimizer {
-    pub fn new(model: &impl Module, bands: Vec<Option<Bands>>, averaging: bool) -> Self {
+    pub fn new(model: &impl Module, matrices: Vec<Option<[usize; 2]>>, averaging: bool) -> Self {
         let values = values(model);
         let square =
-            |(value, bands): (&Tensor<1>, &Option<_>)| bands.is_none().then(|| value.zeros_like());
+            |(value, shape): (&Tensor<1>, &Option<_>)| shape.is_none().then(|| value.zeros_like());
         // The product gives the average buffers of its own.
         let copies = || values.iter().map(|value| value.clone() * 1.0).collect();
         Self {
             mean: values.iter().map(Tensor::zeros_like).collect(),
-            square: values.iter().zip(&bands).map(square).collect(),
+            square: values.iter().zip(&matrices).map(square).collect(),
             average: averaging.then(copies),
-            bands,
+            matrices,
         }
     }
 
@@ -108,7 +108,7 @@ impl Optimizer {
         muon.weight_decay = config.weight_decay;
 
         let (mut gradients, mut means) = (slots(&mut step.gradients), slots(&mut self.mean));
-        let mut updates = muon::updates(&self.bands, step.shards, |at| {
+        let mut updates = muon::updates(&self.matrices, step.shards, |at| {
             let (mean, gradient) = (take(&mut means[at]), take(&mut gradients[at]));
             let [mean, direction] = muon.accumulate(mean, gradient, step.dtype);
             means[at] = Some(mean);
@@ -117,8 +117,8 @@ impl Optimizer {
         let mut averages = self.average.as_mut().map(slots).into_iter().flatten();
         Ok(update(model, |at, rank, value| {
             let (mean, average) = (take(&mut means[at]), averages.next().flatten());
-            let (mean, (value, average)) = match self.bands[at].zip(updates.remove(&at)) {
-                Some((bands, update)) => (mean, muon.descend(value, average, update, bands)),
+            let (mean, (value, average)) = match self.matrices[at].zip(updates.remove(&at)) {
+                Some((shape, update)) => (mean, muon.descend(value, average, update, shape)),
                 None => {
                     adamw.weight_decay = if rank == 2 { config.weight_decay } else { 0.0 };
                     let state = AdamWState {

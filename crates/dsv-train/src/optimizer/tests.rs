@@ -18,15 +18,13 @@ fn random(seed: u64, shape: [usize; 2]) -> Tensor<2> {
     Tensor::from_data(TensorData::new(values.collect(), shape), &Device::flex())
 }
 
-/// Five steps on a matrix that `reference` sees as separate `parts` of its shorter side.
-fn follow(shape: [usize; 2], bands: Option<Bands>, mut reference: ModuleOptimizer, parts: usize) {
+/// Five steps on one matrix, under Muon or else AdamW.
+fn follow(shape: [usize; 2], muon: bool, mut reference: ModuleOptimizer) {
     let mut config = Settings::default().resolve().unwrap().train;
     (config.weight_decay, config.clip_norm, config.ema) = (WEIGHT_DECAY, 2.0, 0.2);
-    let axis = usize::from(shape[0] > shape[1]);
     let mut ours = Param::from_tensor(random(0, shape));
-    let part = |part| Param::from_tensor(part).train();
-    let mut theirs = Vec::from_iter(ours.val().chunk(parts, axis).into_iter().map(part));
-    let (mut optimizer, mut average) = (Optimizer::new(&ours, vec![bands], true), ours.val());
+    let (mut theirs, mut average) = (ours.clone().train(), ours.val());
+    let mut optimizer = Optimizer::new(&ours, vec![muon.then_some(shape)], true);
 
     for (number, rate, norm, kept) in [
         (1, 0.025, 0.5_f32, 0.0),
@@ -48,12 +46,10 @@ fn follow(shape: [usize; 2], bands: Option<Bands>, mut reference: ModuleOptimize
         };
         ours = optimizer.step(ours, step, &config).unwrap();
 
-        let (mut gradients, clipped) = (GradientsParams::new(), gradient * (2.0 / norm).min(1.0));
-        for (part, gradient) in theirs.iter().zip(clipped.chunk(parts, axis)) {
-            gradients.register(part.id, gradient);
-        }
+        let mut gradients = GradientsParams::new();
+        gradients.register(theirs.id, gradient * (2.0 / norm).min(1.0));
         theirs = reference.step(f64::from(rate), theirs, gradients);
-        let expected = Tensor::cat(theirs.iter().map(|it| it.val().inner()).collect(), axis);
+        let expected = theirs.val().inner();
         average = average * kept + expected.clone() * (1.0 - kept);
         for gap in [
             ours.val() - expected,
@@ -69,21 +65,15 @@ fn follow(shape: [usize; 2], bands: Option<Bands>, mut reference: ModuleOptimize
 fn adamw_follows_burns_on_clipped_gradients_and_averages_the_result() {
     let reference = AdamWConfig::new().with_beta_1(0.9).with_beta_2(0.95);
     let reference = reference.with_epsilon(1e-8).with_weight_decay(WEIGHT_DECAY);
-    follow([2, 2], None, reference.init(), 1);
+    follow([2, 2], false, reference.init());
 }
 
 #[test]
-fn muon_follows_burns_on_each_band() {
+fn muon_follows_burns_on_square_wide_and_tall_matrices() {
     let reference = MuonConfig::new()
         .with_adjust_lr_fn(AdjustLrFn::MatchRmsAdamW)
         .with_weight_decay(Some(WeightDecayConfig::new(WEIGHT_DECAY)));
-    for (shape, parts) in [
-        ([9, 9], 1),
-        ([6, 20], 1),
-        ([20, 6], 1),
-        ([770, 772], 2),
-        ([772, 770], 2),
-    ] {
-        follow(shape, Some(Bands::new(shape)), reference.init(), parts);
+    for shape in [[9, 9], [6, 20], [20, 6]] {
+        follow(shape, true, reference.init());
     }
 }

@@ -86,7 +86,7 @@ pub struct Compute {
     /// Where to run [default: auto]
     #[arg(long, value_parser = DEVICES)]
     pub device: Option<String>,
-    /// Learned sparse attention, dense attention, or a fixed 3D window [default: dsv, or the run's]
+    /// Sparse attention, dense attention, or a fixed 3D window [default: dsv, or the run's]
     #[arg(long, value_parser = MODES)]
     pub attention: Option<String>,
     #[command(flatten)]
@@ -111,7 +111,7 @@ pub struct Training {
     /// Seed of the weights, the order of clips and the noise [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// End stage 1 at this step
+    /// Train predictors under dense attention up to this step; 0 means no stage 1
     #[arg(long, value_name = "N")]
     pub dense_steps: Option<u64>,
     /// Fix each head's share of keys, and force sparse attention throughout stage 2

@@ -10,6 +10,7 @@ mod mistakes;
 mod optimizer;
 mod pretrained;
 mod ranks;
+mod recipe;
 mod records;
 mod released;
 mod resume;

@@ -67,6 +67,16 @@ fn any_number_of_ranks_trains_as_one_does() {
     }
 }
 
+#[test]
+fn ranks_pool_and_share_out_muon_as_one_does() {
+    let job = format!("{} --density 0.4", JOB.replace("--dense-steps 3", ""));
+    let folder = Folder::new();
+    folder.dsv(&format!("{job} --out one"));
+    let flags = "--ranks 3 --set parallel.routing=direct --set parallel.shard=true";
+    folder.dsv(&format!("{job} {flags} --out many"));
+    folder.assert_alike("many", "one", flags);
+}
+
 /// The window draws no samples, which replicas would draw differently.
 #[test]
 fn a_run_resumes_on_other_ranks_with_replicas_and_shards() {

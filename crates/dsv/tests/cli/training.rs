@@ -16,25 +16,68 @@ fn gif_frames(path: &std::path::Path) -> Vec<image::RgbaImage> {
         .collect()
 }
 
+const BACKGROUND: [f32; 3] = [24.0, 24.0, 32.0];
+const COLOURS: [(&str, [f32; 3]); 6] = [
+    ("red", [235.0, 45.0, 45.0]),
+    ("green", [45.0, 215.0, 65.0]),
+    ("blue", [55.0, 95.0, 245.0]),
+    ("yellow", [245.0, 225.0, 45.0]),
+    ("purple", [190.0, 60.0, 225.0]),
+    ("white", [240.0, 240.0, 240.0]),
+];
+
+/// The shape's colour, the way that its centre moves, and the median error of a pixel as background.
+fn judge(frames: &[image::RgbaImage]) -> (&'static str, &'static str, f32) {
+    let distance =
+        |a: &[f32], b: [f32; 3]| (0..3).map(|at| (a[at] - b[at]).powi(2)).sum::<f32>().sqrt();
+    // For each half of the clip, the sums of the shape's red, green, blue, column, row and pixels.
+    let (mut halves, mut errors) = ([[0.0; 6]; 2], Vec::new());
+    for (index, frame) in frames.iter().enumerate() {
+        for (x, y, pixel) in frame.enumerate_pixels() {
+            let [r, g, b, _] = pixel.0.map(f32::from);
+            let contrast = distance(&[r, g, b], BACKGROUND);
+            errors.push(contrast / 3_f32.sqrt());
+            let sums = halves[2 * index / frames.len()].iter_mut();
+            let terms = sums.zip([r, g, b, x as f32, y as f32, 1.0]);
+            terms
+                .filter(|_| contrast > 100.0)
+                .for_each(|(sum, term)| *sum += term);
+        }
+    }
+    let [early, late] = halves.map(|sums| sums.map(|sum| sum / sums[5]));
+    // The shape's edge is darker than its colour, so only the hue is compared.
+    let hue = |rgb: &[f32]| [0, 1, 2].map(|at| rgb[at] / rgb[..3].iter().sum::<f32>());
+    let off = |colour: &(_, [f32; 3])| distance(&hue(&late), hue(&colour.1));
+    let colour = COLOURS.iter().min_by(|a, b| off(a).total_cmp(&off(b)));
+    let [right, down] = [3, 4].map(|axis| late[axis] - early[axis]);
+    let ways = [
+        ("still", 1.6),
+        ("left", -right),
+        ("right", right),
+        ("up", -down),
+        ("down", down),
+    ];
+    let way = ways.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+    errors.sort_by(f32::total_cmp);
+    (colour.unwrap().0, way.unwrap().0, errors[errors.len() / 2])
+}
+
 #[test]
-fn the_default_run_goes_sparse_and_learns_its_captions_without_ffmpeg() {
+fn the_default_run_is_sparse_and_learns_its_captions_without_ffmpeg() {
     let folder = Folder::new();
     let (out, log) = succeed(folder.command("train --device cpu").env("PATH", ""));
     assert_eq!(out, "runs/001\n");
     assert!(log.contains("kernel path"), "{log}");
 
     let column = |field| folder.column("runs/001", field);
-    let stages = column("stage");
-    assert!(stages.is_sorted() && stages[0] == 1.0 && stages.last() == Some(&2.0));
-    assert!(
-        column("sparse_blocks").last().unwrap() >= &1.0 && column("density").last().unwrap() < &1.0
-    );
+    assert!(column("stage").iter().all(|&stage| stage == 2.0));
+    assert!(column("density").iter().all(|&density| density < 1.0));
     let held_out = column("held_out_loss");
     assert!(
         held_out[held_out.len() - 1] < held_out[0] / 5.0,
         "{held_out:?}"
     );
-    assert_eq!(gif_frames(&folder.path("runs/001/sample.gif")).len(), 16);
+    assert_eq!(gif_frames(&folder.path("runs/001/sample.gif")).len(), 8);
 
     let evaluation = folder.json("eval runs/001 --device cpu --json");
     assert_eq!(
@@ -44,14 +87,25 @@ fn the_default_run_goes_sparse_and_learns_its_captions_without_ffmpeg() {
     let [recall, density] = ["recall", "density"].map(|field| evaluation[field].as_f64().unwrap());
     assert!(density < recall && recall <= 1.0, "{evaluation}");
 
-    for (channel, colour) in ["red", "green", "blue"].into_iter().enumerate() {
-        let mut sample = folder.command("sample runs/001 --device cpu --out colour.gif --prompt");
-        succeed(sample.arg(format!("a {colour} square moving left")));
-        let frames = gif_frames(&folder.path("colour.gif"));
-        let pixels = || frames.iter().flat_map(|frame| frame.pixels());
-        let bright = |channel: &usize| pixels().filter(|pixel| pixel[*channel] > 150).count();
-        assert_eq!((0..3).max_by_key(bright), Some(channel), "{colour}");
+    let (mut wrong, mut errors) = (Vec::new(), Vec::new());
+    for (colour, _) in COLOURS {
+        for way in ["left", "right", "up", "down"] {
+            let sample = format!(
+                "sample runs/001 --device cpu --out a.gif --seed {} --prompt",
+                errors.len()
+            );
+            succeed(
+                folder
+                    .command(&sample)
+                    .arg(format!("a {colour} square moving {way}")),
+            );
+            let found = judge(&gif_frames(&folder.path("a.gif")));
+            wrong.extend(((found.0, found.1) != (colour, way)).then_some((colour, way, found)));
+            errors.push(found.2);
+        }
     }
+    assert!(wrong.len() <= 2, "{wrong:?}");
+    assert!(errors.iter().sum::<f32>() / 24.0 < 10.0, "{errors:?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Muon's kernels. The bands of several matrices lie in one buffer, so that all products are batched.
+//! Muon's kernels. Several matrices lie in one buffer, so that all products are batched.
 //!
 //! An iteration takes `x` to `z x`, where `z = a + b g + c g²` and `g = x xᵀ`; so it takes `g` to
 //! `z g z`. Several iterations therefore run on the small `g` alone, and the product of their `z`
@@ -15,12 +15,14 @@ use super::sums::cube_sum;
 use super::{len, owned, view, with_float};
 use crate::gpu::Quad;
 use crate::gpu::launch::{CUBE, buffer, cubes_for, empty, launch};
+use crate::layers::MuonStep;
 use crate::layers::muon::{COEFFICIENTS, ITERATIONS, LEAST_NORM};
-use crate::layers::{Bands, MuonStep};
 
 /// Iterations between two Gram matrices that are taken from `x`. Rounding gives `g` small negative
 /// eigenvalues, which would grow out of bounds over all five.
-const ROUNDS: [usize; 2] = [3, ITERATIONS - 3];
+const ROUNDS: &[usize] = &[3, ITERATIONS - 3];
+/// A nearly square matrix gains nothing from that: each further iteration costs two more products.
+const SQUARE_ROUNDS: &[usize] = &[1; ITERATIONS];
 
 /// The momentum, changed in place unless it is shared, and the direction.
 pub fn accumulate(
@@ -67,38 +69,55 @@ fn nesterov<F: Float>(
     }
 }
 
-/// The bands of all `matrices` as `[bands, rows, columns]`.
-pub fn stack(matrices: Vec<CubeTensor>, bands: Bands) -> CubeTensor {
-    let [rows, columns] = bands.shape();
-    let shape = [matrices.len() * bands.count, rows, columns];
-    let x = empty(&matrices[0], shape, matrices[0].dtype);
-    for (index, matrix) in matrices.into_iter().enumerate() {
-        copy(&into_contiguous(matrix), &x, index, bands, true);
+/// The flat `matrices` as `[matrices, rows, columns]`.
+pub fn stack(matrices: Vec<CubeTensor>, [rows, columns]: [usize; 2]) -> CubeTensor {
+    let x = empty(
+        &matrices[0],
+        [matrices.len(), rows, columns],
+        matrices[0].dtype,
+    );
+    let quads = rows * columns / 4;
+    for (index, matrix) in matrices.into_iter().map(into_contiguous).enumerate() {
+        with_float!(F of x, launch!(
+            copy_to::<F>,
+            &x.client,
+            cubes_for(&x.client, quads, CUBE),
+            CUBE,
+            buffer(&matrix),
+            buffer(&x),
+            (index * quads) as u32,
+            quads as u32
+        ));
     }
     x
 }
 
-pub fn orthogonalise(matrices: Vec<CubeTensor>, bands: Bands) -> Vec<CubeTensor> {
-    let (count, each) = (matrices.len(), bands.values());
-    let mut x = stack(matrices, bands);
-    for (round, iterations) in ROUNDS.into_iter().enumerate() {
-        x = iterate(&x, bands.is_tall(), iterations, round == 0);
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn copy_to<F: Float>(
+    from: &[Vector<F, Const<4>>],
+    to: &mut [Vector<F, Const<4>>],
+    first: u32,
+    quads: u32,
+) {
+    if ABSOLUTE_POS < quads as usize {
+        to[first as usize + ABSOLUTE_POS] = from[ABSOLUTE_POS];
     }
-    let x = view(&x, [count * each]);
-    let matrix = |index: usize| {
-        // Bands of rows lie as their matrix does.
-        if bands.shape()[1] == bands.matrix[1] {
-            let values = index * each..(index + 1) * each;
-            return slice(x.clone(), std::slice::from_ref(&values));
-        }
-        let matrix = empty(&x, [each], x.dtype);
-        copy(&x, &matrix, index, bands, false);
-        matrix
-    };
-    (0..count).map(matrix).collect()
 }
 
-/// `x` after so many `iterations`. With `normalise`, each band is first divided by its Frobenius
+pub fn orthogonalise(matrices: Vec<CubeTensor>, [rows, columns]: [usize; 2]) -> Vec<CubeTensor> {
+    let (count, each) = (matrices.len(), rows * columns);
+    let oblong = rows.max(columns) >= 2 * rows.min(columns);
+    let rounds = if oblong { ROUNDS } else { SQUARE_ROUNDS };
+    let mut x = stack(matrices, [rows, columns]);
+    for (round, &iterations) in rounds.iter().enumerate() {
+        x = iterate(&x, rows > columns, iterations, round == 0);
+    }
+    let x = view(&x, [count * each]);
+    let ranges = (0..count).map(|index| index * each..(index + 1) * each);
+    ranges.map(|values| slice(x.clone(), &[values])).collect()
+}
+
+/// `x` after so many `iterations`. With `normalise`, each matrix is first divided by its Frobenius
 /// norm, which is the root of its Gram matrix's trace.
 fn iterate(x: &CubeTensor, tall: bool, iterations: usize, normalise: bool) -> CubeTensor {
     let [a, b, c] = COEFFICIENTS;
@@ -124,6 +143,15 @@ fn iterate(x: &CubeTensor, tall: bool, iterations: usize, normalise: bool) -> Cu
             ..Product::new(&gram, &gram, [false; 2])
         }
         .run();
+        if iterations == 1 && !normalise {
+            let [left, right] = if tall { [x, &z] } else { [&z, x] };
+            let addend = Some((x, a));
+            return Product {
+                addend,
+                ..Product::new(left, right, [false; 2])
+            }
+            .run();
+        }
         if iteration < iterations {
             gram = apply(&z, &apply(&z, &gram));
         }
@@ -142,52 +170,14 @@ fn iterate(x: &CubeTensor, tall: bool, iterations: usize, normalise: bool) -> Cu
     }
 }
 
-/// Copies the `index`-th matrix into the batch of bands, or out of it.
-fn copy(from: &CubeTensor, to: &CubeTensor, index: usize, bands: Bands, inwards: bool) {
-    let quads = bands.values() / 4;
-    with_float!(F of from, launch!(
-        copy_bands::<F>,
-        &from.client,
-        cubes_for(&from.client, quads, CUBE),
-        CUBE,
-        buffer(from),
-        buffer(to),
-        (index * quads) as u32,
-        bands.matrix[0] as u32,
-        bands.matrix[1] as u32 / 4,
-        bands.shape()[1] as u32 / 4,
-        u32::from(inwards)
-    ));
-}
-
-/// Widths count quads.
-#[cube(launch_unchecked, create_dummy_kernel)]
-fn copy_bands<F: Float>(
-    from: &[Vector<F, Const<4>>],
-    to: &mut [Vector<F, Const<4>>],
-    first: u32,
-    rows: u32,
-    width: u32,
-    band_width: u32,
-    inwards: u32,
-) {
-    let at = ABSOLUTE_POS as u32;
-    if at < rows * width {
-        let (row, column) = (at / width, at % width);
-        let banded = first + (column / band_width * rows + row) * band_width + column % band_width;
-        let source = select(inwards != 0, at, banded);
-        to[select(inwards != 0, banded, at) as usize] = from[source as usize];
-    }
-}
-
-/// Of each matrix in `[bands, side, side]`.
+/// Of each matrix in `[count, side, side]`.
 pub fn traces(x: &CubeTensor) -> CubeTensor {
-    let [bands, side, _] = x.shape().dims();
-    let traces = empty(x, [bands], DType::F32);
+    let [count, side, _] = x.shape().dims();
+    let traces = empty(x, [count], DType::F32);
     with_float!(F of x, launch!(
         sum_diagonal::<F>,
         &x.client,
-        CubeCount::new_1d(bands as u32),
+        CubeCount::new_1d(count as u32),
         CUBE,
         buffer(x),
         buffer(&traces),
@@ -208,7 +198,7 @@ fn sum_diagonal<F: Float>(x: &[F], traces: &mut [f32], side: u32) {
     }
 }
 
-/// Adds `shift` to the diagonal of each matrix in `[bands, side, side]`, then divides the matrix by
+/// Adds `shift` to the diagonal of each matrix in `[count, side, side]`, then divides the matrix by
 /// a power of its value in `divisors`. It works in place.
 pub fn shift_and_scale(x: &CubeTensor, shift: f32, divisors: Option<(&CubeTensor, f32)>) {
     let (quads, unused) = (len(x) / 4, empty(x, [1], DType::F32));
