@@ -21,6 +21,9 @@ pub(crate) struct Groups {
 
 type Lists = Vec<Vec<usize>>;
 
+/// The last value that was made, with what it was made for.
+type Cache<K, V> = Shared<Option<(K, V)>>;
+
 /// A window's groups, its `[batch, heads, queries, keys]`, and each head's number of units.
 type WindowKey = (Groups, [usize; 4], Vec<usize>);
 
@@ -29,8 +32,8 @@ type WindowKey = (Groups, [usize; 4], Vec<usize>);
 pub(crate) struct Nearness {
     /// Each token's frame, row and column. When it is empty, the sequence is taken as a line.
     positions: Arc<[[u32; 3]]>,
-    near: Shared<Option<((Groups, usize), Arc<Lists>)>>,
-    window: Shared<Option<(WindowKey, Selection)>>,
+    near: Cache<(Groups, usize), Arc<Lists>>,
+    window: Cache<WindowKey, Selection>,
 }
 
 impl Nearness {
@@ -133,7 +136,7 @@ impl Nearness {
 }
 
 fn cached<K: PartialEq, V: Clone>(
-    slot: &Shared<Option<(K, V)>>,
+    slot: &Cache<K, V>,
     key: K,
     make: impl FnOnce() -> Result<V, Error>,
 ) -> Result<V, Error> {

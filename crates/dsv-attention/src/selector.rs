@@ -35,6 +35,10 @@ pub struct SelectorInput<'a> {
 /// The order in which each group takes units of keys.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "one is made for a block, and used at once"
+)]
 pub enum Ranking {
     /// The nearest first.
     Nearest,

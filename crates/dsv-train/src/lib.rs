@@ -1,5 +1,5 @@
-//! Trains a video diffusion transformer in two stages, first with dense attention and then with
-//! sparse, and evaluates and samples the result. Each function here is one command of `dsv`.
+//! Trains a video diffusion transformer with sparse attention, from its first step or after a dense
+//! stage, and evaluates and samples the result. Each function here is one command of `dsv`.
 //!
 //! ```
 //! use std::sync::atomic::AtomicBool;

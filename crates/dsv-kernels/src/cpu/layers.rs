@@ -10,7 +10,7 @@ use super::values;
 use crate::layers::{GELU_CUBIC, GELU_LINEAR, Layer, Layers, NORM_EPSILON};
 
 /// Values that a thread takes at once, at least. Fewer are not worth waking one for.
-const TASK: usize = 1 << 15;
+const TASK: usize = 1 << 17;
 
 impl Layers for Flex {
     fn layer(layer: Layer, inputs: Vec<FlexTensor>) -> FlexTensor {

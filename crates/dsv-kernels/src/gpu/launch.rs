@@ -42,6 +42,15 @@ pub fn multiprocessors(client: &Client) -> usize {
         .unwrap_or(32) as usize
 }
 
+/// Bytes of shared memory for one cube. The offline compilation test has its target's.
+pub fn shared_limit(client: &Client) -> usize {
+    #[cfg(test)]
+    if let Some((device, _)) = super::offline::target() {
+        return device.hardware.max_shared_memory_size;
+    }
+    client.properties().hardware.max_shared_memory_size
+}
+
 /// An unwritten contiguous tensor on the device of `like`.
 pub fn empty<const D: usize>(like: &CubeTensor, shape: [usize; D], dtype: DType) -> CubeTensor {
     let handle = like

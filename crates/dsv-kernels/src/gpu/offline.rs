@@ -26,9 +26,10 @@ use crate::layers::{AdamWStep, Layer, Layers, MuonStep};
 use crate::problem::{Problem, Quota, Scoring, Totals};
 use crate::{KernelPath, Pattern, Unit};
 
-/// Shared memory for one cube on the smallest Ampere cards, and on Hopper.
-const SHARED_LIMITS: [(KernelPath, &str, usize); 2] = [
-    (KernelPath::Mma, "sm_80", 99 << 10),
+/// Shared memory for one cube on an A100, on the smaller Ampere cards, and on Hopper.
+const SHARED_LIMITS: [(KernelPath, &str, usize); 3] = [
+    (KernelPath::Mma, "sm_80", 163 << 10),
+    (KernelPath::Mma, "sm_86", 99 << 10),
     (KernelPath::Hopper, "sm_90a", 227 << 10),
 ];
 

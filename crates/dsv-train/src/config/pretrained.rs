@@ -39,7 +39,14 @@ const INHERITED: [&str; 7] = [
 ];
 
 /// What weights that were trained sparse have grown used to.
-const SELECTION: [&str; 3] = ["attention.selector", "attention.near", "attention.tail"];
+const SELECTION: [&str; 6] = [
+    "attention.selector",
+    "attention.near",
+    "attention.tail",
+    "attention.group",
+    "attention.unit",
+    "attention.mean_density",
+];
 
 impl Settings {
     /// Those that a run started from these weights takes over.

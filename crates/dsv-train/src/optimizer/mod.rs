@@ -107,8 +107,9 @@ impl Optimizer {
         muon.average_decay = adamw.average_decay;
         muon.weight_decay = config.weight_decay;
 
+        let device = step.gradients[0].device();
         let (mut gradients, mut means) = (slots(&mut step.gradients), slots(&mut self.mean));
-        let mut updates = muon::updates(&self.matrices, step.shards, |at| {
+        let mut updates = muon::updates(&self.matrices, &device, step.shards, |at| {
             let (mean, gradient) = (take(&mut means[at]), take(&mut gradients[at]));
             let [mean, direction] = muon.accumulate(mean, gradient, step.dtype);
             means[at] = Some(mean);

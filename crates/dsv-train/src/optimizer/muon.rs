@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 use dsv_comm::Group;
 use dsv_dit::Weight;
-use dsv_kernels::layers::orthogonalise;
+use dsv_kernels::layers::{LayerPath, orthogonalise};
 
 use crate::Error;
 
-/// Values that are orthogonalised together: enough to fill a GPU, in a few hundred MiB.
-const BATCH_VALUES: usize = 1 << 26;
+/// Values that are orthogonalised together. A GPU needs many to be full, in a few hundred MiB.
+fn batch_values(device: &Device) -> usize {
+    match LayerPath::of(device) {
+        LayerPath::Cpu => 1 << 20,
+        _ => 1 << 26,
+    }
+}
 
 /// The shape of a matrix in a block, as the model holds it. Q, K and V have a matrix each.
 pub(super) fn matrix(weight: &Weight) -> Option<[usize; 2]> {
@@ -24,6 +29,7 @@ pub(super) fn matrix(weight: &Weight) -> Option<[usize; 2]> {
 /// a batch at a time. With `shards`, it gives this rank's part, and that part is returned.
 pub(super) fn updates(
     matrices: &[Option<[usize; 2]>],
+    device: &Device,
     shards: Option<&Group>,
     mut direction: impl FnMut(usize) -> Tensor<1>,
 ) -> Result<BTreeMap<usize, Tensor<1>>, Error> {
@@ -34,7 +40,7 @@ pub(super) fn updates(
     let mut updates = BTreeMap::new();
     for (shape, indices) in alike {
         let len = shape[0] * shape[1];
-        for batch in indices.chunks((BATCH_VALUES / len).max(1)) {
+        for batch in indices.chunks((batch_values(device) / len).max(1)) {
             let whole = |&index: &usize| match shards {
                 Some(group) => group.all_gather(direction(index), len),
                 None => Ok(direction(index)),

@@ -29,7 +29,7 @@ fn spoiled_predictors_show_in_eval_and_the_guard_carries_the_run_until_they_reco
     let folder = Folder::new();
     folder.dsv(
         "train --device cpu --size 8x32x32 --steps 300 --dense-steps 150 --out run \
-         --set attention={group=32,guard={every=1,tolerance=0.15}} --set sample={steps=1,every=0}",
+         --set attention={group=32,near=0,guard={every=1,tolerance=0.15}} --set sample={steps=1,every=0}",
     );
     let figures = || {
         let found = folder.json("eval run --device cpu --json");

@@ -11,7 +11,7 @@ fn accumulation_equals_the_larger_batch() {
     let train = |batch, accumulate| {
         let run = format!("{batch}x{accumulate}");
         folder.dsv(&format!(
-            "train short.toml --out {run} --set train={{batch={batch},accumulate={accumulate}}}"
+            "train short.toml --out {run} --attention dense --set train={{batch={batch},accumulate={accumulate}}}"
         ));
         ["loss", "gradient_norm", "held_out_loss"].map(|field| folder.column(&run, field))
     };

@@ -254,7 +254,8 @@ fn a_plan_beats_its_baselines_and_follows_a_runs_profile() {
     };
     assert!(seconds("--model 2.7b") < seconds("--model 2.7b --density 0.5"));
     folder.dsv("train short.toml --limit 4 --dense-steps 2 --density 0.25 --out run");
-    let given = seconds("--model tiny --density 0.25 --set attention.group=32");
+    let given =
+        seconds("--model tiny --density 0.25 --set attention.group=32 --set data.size=4x32x32");
     assert_eq!(seconds("--profile run"), given);
     folder.refuses("plan --model 2.7b --tokens 100 --gpus 0", "GPUs");
 }

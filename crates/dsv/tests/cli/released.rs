@@ -2,7 +2,7 @@
 //!
 //! `fixtures/v1` holds two runs of 8 steps, an export and a cache in version 1 of each format, and
 //! in `losses.json` the 12 losses that their writer reached by resuming. Never write it again: a
-//! new version gets a folder beside it.
+//! new version gets a folder beside it. `fixtures/v2` is the same for one run of config version 2.
 
 use std::fs;
 use std::path::Path;
@@ -14,12 +14,14 @@ const RUNS: [&str; 2] = ["full", "lora"];
 /// Leaves room for another CPU's rounding.
 const BOUND: f64 = 4e-4;
 
-fn stored() -> Folder {
+fn stored(version: &str, runs: &[&str]) -> Folder {
     let folder = Folder::new();
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1");
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(version);
     copy(&fixtures, folder.0.path());
     let root = folder.0.path().to_str().unwrap().replace('\\', "/");
-    for config in RUNS.map(|run| folder.path(run).join("run.toml")) {
+    for config in runs.iter().map(|run| folder.path(run).join("run.toml")) {
         let text = fs::read_to_string(&config).unwrap();
         fs::write(config, text.replace("/project", &root)).unwrap();
     }
@@ -28,9 +30,14 @@ fn stored() -> Folder {
 
 #[test]
 fn stored_runs_go_on_as_their_writer_did() {
-    let folder = stored();
+    go_on("v1", &RUNS);
+    go_on("v2", &["muon"]);
+}
+
+fn go_on(version: &str, runs: &[&str]) {
+    let folder = stored(version, runs);
     let losses = json(&folder.path("losses.json"));
-    for run in RUNS {
+    for &run in runs {
         let held_out = *folder.column(run, "held_out_loss").last().unwrap();
         let found = folder.json(&format!("eval {run} --json --device cpu"));
         let found = found["held_out_loss"].as_f64().unwrap();
@@ -50,7 +57,7 @@ fn stored_runs_go_on_as_their_writer_did() {
 
 #[test]
 fn a_stored_export_starts_a_run() {
-    let folder = stored();
+    let folder = stored("v1", &RUNS);
     let (_, log) = folder.dsv(
         "train short.toml --model export --data clips --set data.held_out=0.34 --steps 1 --out next",
     );
@@ -62,7 +69,7 @@ fn a_stored_export_starts_a_run() {
 
 #[test]
 fn stored_runs_make_a_report_with_no_warning() {
-    let folder = stored();
+    let folder = stored("v1", &RUNS);
     let (_, log) = folder.dsv("report full lora --out report.html");
     assert_eq!(log, "");
     let page = fs::read_to_string(folder.path("report.html")).unwrap();

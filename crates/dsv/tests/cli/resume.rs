@@ -28,7 +28,7 @@ fn a_checkpoint_holds_everything_and_a_timed_calibration_is_saved_at_once() {
     // Unlike `tiny`, this preset has the dispatcher time the device.
     let train = "train short.toml --model small --dense-steps 3 --set codec.factor=2 \
                  --set model={layers=2,heads=2,head_dim=16,ffn_dim=32} \
-                 --set attention={unit='tile64',ramp_steps=2} --set train.save_every=0";
+                 --set attention={unit='tile64',ramp_steps=2} --set train={save_every=0,optimizer='adamw'}";
     folder.dsv(&format!("{train} --out whole"));
     let switch = folder.checkpoint("whole", 3);
 

@@ -136,7 +136,7 @@ fn stage_1_and_full_density_give_the_losses_of_dense_attention() {
 #[test]
 fn sampling_follows_its_seed_and_its_attention() {
     let folder = Folder::new();
-    folder.dsv("train short.toml --out run --dense-steps 4 --density 0.25");
+    folder.dsv("train short.toml --out run --dense-steps 4 --density 0.25 --set attention.near=0");
     let sample = |flags: &str| {
         folder.dsv(&format!(
             "sample run --device cpu --prompt -red --out out.gif {flags}"

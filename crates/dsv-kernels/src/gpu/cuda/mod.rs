@@ -17,7 +17,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::dims::dims;
-use super::launch::{buffer, empty, launch, multiprocessors, zeros};
+use super::launch::{buffer, empty, launch, multiprocessors, shared_limit, zeros};
 use super::lists::Expanded;
 use super::{Inputs, KeyGradients, Upstream};
 use hopper::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
@@ -61,11 +61,7 @@ impl<'a> Launch<'a> {
         upstream: [&'a CubeTensor; 2],
         lists: &'a Expanded,
     ) -> Self {
-        let plan = Plan::new(
-            pass,
-            &inputs.problem,
-            inputs.q.client.properties().hardware.max_shared_memory_size,
-        );
+        let plan = Plan::new(pass, &inputs.problem, shared_limit(&inputs.q.client));
         let wave = multiprocessors(&inputs.q.client);
         let wave = (wave - usize::from(crate::transfers::under_way())).max(1);
         Self {
