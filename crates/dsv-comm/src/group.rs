@@ -8,13 +8,13 @@ use dsv_planner::{Kind, Traffic};
 
 use crate::Error;
 use crate::cuda::Timeline;
-use crate::link::{Channel, Frame, Post};
+use crate::link::{Channel, Frame, Mailbox};
 use crate::tensors::Form;
 use crate::transport::{Exchange, HostTransport, Transfer, Transport};
 
 /// What all of one rank's groups share.
 struct Endpoint {
-    post: Arc<Post>,
+    mailbox: Arc<Mailbox>,
     transport: Mutex<Box<dyn Transport>>,
     sent: Mutex<Traffic>,
     timeline: Arc<Timeline>,
@@ -55,13 +55,13 @@ impl<const D: usize> Incoming<D> {
 }
 
 impl Group {
-    pub(crate) fn of_all(post: Arc<Post>) -> Self {
+    pub(crate) fn of_all(mailbox: Arc<Mailbox>) -> Self {
         Self {
-            members: (0..post.ranks()).collect(),
-            rank: post.rank,
+            members: (0..mailbox.ranks()).collect(),
+            rank: mailbox.rank,
             endpoint: Arc::new(Endpoint {
-                transport: Mutex::new(Box::new(HostTransport(post.clone()))),
-                post,
+                transport: Mutex::new(Box::new(HostTransport(mailbox.clone()))),
+                mailbox,
                 sent: Mutex::default(),
                 timeline: Arc::default(),
             }),
@@ -107,17 +107,17 @@ impl Group {
     /// Fails once the run has. A backward pass cannot return an error: it gives zeros, and its
     /// failure shows here and in every later exchange.
     pub fn check(&self) -> Result<(), Error> {
-        self.post().check()
+        self.mailbox().check()
     }
 
     /// Ends the run for all of its ranks, who are told that this one failed and why.
     pub fn abort(&self, cause: impl fmt::Display) {
-        let post = self.post();
-        post.fail(post.rank, format!("failed: {cause}"));
+        let mailbox = self.mailbox();
+        mailbox.fail(mailbox.rank, format!("failed: {cause}"));
     }
 
-    pub(crate) fn post(&self) -> &Arc<Post> {
-        &self.endpoint.post
+    pub(crate) fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.endpoint.mailbox
     }
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
@@ -178,18 +178,18 @@ impl Group {
         mut parts: Vec<Vec<u8>>,
     ) -> Result<Vec<Vec<u8>>, Error> {
         self.check()?;
-        let post = self.post();
+        let mailbox = self.mailbox();
         for (to, _) in self.rounds() {
             let bytes = std::mem::take(&mut parts[to]);
             self.sent()[kind] += bytes.len() as u64;
-            post.send(
+            mailbox.send(
                 self.members[to],
                 Frame::Message(Channel::Calls, kind as u8, bytes),
             );
         }
         for (_, from) in self.rounds() {
-            let ticket = post.claim(self.members[from], Channel::Calls);
-            parts[from] = post.take(ticket, kind as u8, None)?;
+            let ticket = mailbox.claim(self.members[from], Channel::Calls);
+            parts[from] = mailbox.take(ticket, kind as u8, None)?;
         }
         Ok(parts)
     }

@@ -6,7 +6,7 @@ use burn::tensor::{Tensor, TensorData};
 use dsv_planner::Kind;
 
 use crate::Error;
-use crate::link::{Channel, Frame, Post};
+use crate::link::{Channel, Frame, Mailbox};
 use crate::tensors::Form;
 
 /// One rank's part in an exchange. Peers are ranks of the whole run, and no tensor is empty.
@@ -27,24 +27,24 @@ pub(crate) trait Transport: Send {
 }
 
 /// Through host memory and the ranks' mail: between threads, or over TCP.
-pub(crate) struct HostTransport(pub Arc<Post>);
+pub(crate) struct HostTransport(pub Arc<Mailbox>);
 
 impl Transport for HostTransport {
     fn start(&self, exchange: Exchange) -> Result<Transfer, Error> {
-        let (post, form, tag) = (self.0.clone(), exchange.form, exchange.kind as u8);
+        let (mailbox, form, tag) = (self.0.clone(), exchange.form, exchange.kind as u8);
         for (peer, tensor) in exchange.sends {
             let data = tensor.try_into_data();
             let data = data.map_err(|error| Error::Device(error.to_string()))?;
-            post.send(
+            mailbox.send(
                 peer,
                 Frame::Message(Channel::Calls, tag, data.as_bytes().to_vec()),
             );
         }
-        let claim = |(peer, len)| (post.claim(peer, Channel::Calls), len);
+        let claim = |(peer, len)| (mailbox.claim(peer, Channel::Calls), len);
         let claims: Vec<_> = exchange.receives.into_iter().map(claim).collect();
         Ok(Box::new(move || {
             let receive = |(ticket, len): (_, usize)| {
-                let bytes = post.take(ticket, tag, Some(len * form.dtype.size()))?;
+                let bytes = mailbox.take(ticket, tag, Some(len * form.dtype.size()))?;
                 let data = TensorData::from_bytes_vec(bytes, [len], form.dtype);
                 Ok(Tensor::from_data(data, form.options()))
             };

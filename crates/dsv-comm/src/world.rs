@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use dsv_planner::MAX_RANKS;
 
-use crate::link::{Frame, Post, rendezvous, tcp};
+use crate::link::{Frame, Mailbox, rendezvous, tcp};
 use crate::transport::HostTransport;
 use crate::{Error, Group, Launch, Timeouts};
 
@@ -42,12 +42,12 @@ impl World {
         check(ranks, timeouts)?;
         let (outboxes, queues): (Vec<_>, Vec<_>) = (0..ranks).map(|_| channel()).unzip();
         let worlds = queues.into_iter().enumerate().map(|(rank, queue)| {
-            let post = Arc::new(Post::new(rank, outboxes.clone(), timeouts));
-            let group = Group::of_all(post.clone());
+            let mailbox = Arc::new(Mailbox::new(rank, outboxes.clone(), timeouts));
+            let group = Group::of_all(mailbox.clone());
             let own_goodbye = move |it: &(usize, Frame)| it.0 == rank;
             let deliver = move || {
                 let frames = queue.iter().take_while(|it| !own_goodbye(it));
-                frames.for_each(|(peer, frame)| post.accept(peer, frame));
+                frames.for_each(|(peer, frame)| mailbox.accept(peer, frame));
             };
             Self {
                 group,
@@ -114,8 +114,8 @@ impl World {
     /// A rank learns that the run has failed at its next exchange. If it is still here two seconds
     /// after the failure, `end` is called on another thread; a program can report and exit there.
     pub fn on_failure(&self, end: impl FnOnce(Error) + Send + 'static) {
-        let post = self.post().clone();
-        std::thread::spawn(move || post.unheeded_failure(GRACE).map(end));
+        let mailbox = self.mailbox().clone();
+        std::thread::spawn(move || mailbox.unheeded_failure(GRACE).map(end));
     }
 
     fn serve(
@@ -124,11 +124,11 @@ impl World {
         timeouts: Timeouts,
         children: Children,
     ) -> Result<Self, Error> {
-        let (post, threads) = tcp::serve(rank, streams, timeouts).map_err(|error| {
+        let (mailbox, threads) = tcp::serve(rank, streams, timeouts).map_err(|error| {
             Error::Start(format!("rank {rank} cannot serve its peers: {error}"))
         })?;
         Ok(Self {
-            group: Group::of_all(post),
+            group: Group::of_all(mailbox),
             threads,
             children,
         })
@@ -141,12 +141,12 @@ impl Drop for World {
             self.abort("it panicked");
         }
         // A GPU's transport finishes its transfers as it is dropped, and needs the mail for that.
-        *self.transport() = Box::new(HostTransport(self.post().clone()));
-        self.post().leave();
+        *self.transport() = Box::new(HostTransport(self.mailbox().clone()));
+        self.mailbox().leave();
         self.threads.drain(..).for_each(|it| drop(it.join()));
         let limit = self
             .check()
-            .map_or(2 * GRACE, |()| self.post().timeouts.stall);
+            .map_or(2 * GRACE, |()| self.mailbox().timeouts.stall);
         self.children.wait(limit);
     }
 }

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::config::Config;
 use crate::encoders::Encoders;
 use crate::network::Network;
-use crate::ranks::View;
+use crate::view::View;
 
 pub(crate) struct Batch {
     /// `[batch, tokens, token_dim]`, as is `velocity`.

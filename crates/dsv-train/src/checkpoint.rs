@@ -6,18 +6,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::{Tensor, TensorData};
-use dsv_attention::Snapshot;
+use dsv_attention::{Snapshot, SparseAttention};
 use dsv_comm::Group;
 use dsv_dit::{Dit, Weight};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::config::{Config, Weights};
-use crate::network::Network;
-use crate::optimizer::{self, Optimizer};
+use crate::config::{Config, OptimizerKind, Weights};
+use crate::optimizer::Optimizer;
 use crate::parameters::{values, with_values};
-use crate::ranks::Holding;
+use crate::ranks::WeightSharding;
 use crate::tensor_file::{self, Entry, TensorFile};
 
 const FORMAT: &str = "dsv-checkpoint";
@@ -41,75 +40,84 @@ pub(crate) struct Progress {
     pub clips: u64,
 }
 
-/// The model and the optimiser's state, in the order of the file.
-fn entries(network: &Network, optimizer: &Optimizer) -> Result<Vec<Entry>, Error> {
-    let model = &network.model;
-    let mut parts = vec![(MODEL, model.clone())];
-    // Muon keeps no square. Its momentum holds the place, and is left out below.
-    let square = optimizer.square.iter().zip(&optimizer.mean);
-    let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
-    let is_muon = |weight: &Weight| network.config.train.optimizer.matrix(weight).is_some();
-    for (prefix, tensors) in [
-        (EMA, optimizer.average.as_ref()),
-        (MEAN, Some(&optimizer.mean)),
-        (SQUARE, Some(&square)),
-    ] {
-        parts.extend(tensors.map(|tensors| (prefix, with_values(model, tensors))));
-    }
-    let mut entries = Vec::new();
-    for (prefix, part) in parts {
-        let weights = network
-            .holding
-            .whole(&part, |all| all)
-            .lazy_weights()?
-            .into_iter();
-        let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
-        let weights = weights.filter(|weight| !(prefix == SQUARE && is_muon(weight)));
-        entries.extend(weights.map(|weight| Entry {
-            name: format!("{prefix}{}", weight.name()),
-            shape: weight.shape(),
-            fetch: Box::new(|| weight.read().map_err(io::Error::other)),
-        }));
-    }
-    Ok(entries)
+/// What a checkpoint is written from.
+pub(crate) struct Contents<'a> {
+    pub progress: Progress,
+    pub model: &'a Dit,
+    pub sharding: &'a WeightSharding,
+    pub optimizer: &'a Optimizer,
+    pub kind: OptimizerKind,
+    pub attention: &'a SparseAttention,
 }
 
-/// What the other ranks do while rank 0 saves: where they hold shards, they hand them over.
-pub(crate) fn assist(network: &Network, optimizer: &Optimizer) -> Result<(), Error> {
-    if network.holding.sharers().is_some() {
-        for entry in entries(network, optimizer)? {
-            (entry.fetch)().map_err(|error| Error::Device(error.to_string()))?;
+impl Contents<'_> {
+    /// The model and the optimiser's state, in the order of the file.
+    fn entries(&self) -> Result<Vec<Entry>, Error> {
+        let Self {
+            model, optimizer, ..
+        } = *self;
+        let mut parts = vec![(MODEL, model.clone())];
+        // Muon keeps no square. Its momentum holds the place, and is left out below.
+        let square = optimizer.square.iter().zip(&optimizer.mean);
+        let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
+        let is_muon = |weight: &Weight| self.kind.matrix(weight).is_some();
+        for (prefix, tensors) in [
+            (EMA, optimizer.average.as_ref()),
+            (MEAN, Some(&optimizer.mean)),
+            (SQUARE, Some(&square)),
+        ] {
+            parts.extend(tensors.map(|tensors| (prefix, with_values(model, tensors))));
         }
+        let mut entries = Vec::new();
+        for (prefix, part) in parts {
+            let weights = self
+                .sharding
+                .whole(&part, |all| all)
+                .lazy_weights()?
+                .into_iter();
+            let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
+            let weights = weights.filter(|weight| !(prefix == SQUARE && is_muon(weight)));
+            entries.extend(weights.map(|weight| Entry {
+                name: format!("{prefix}{}", weight.name()),
+                shape: weight.shape(),
+                fetch: Box::new(|| weight.read().map_err(io::Error::other)),
+            }));
+        }
+        Ok(entries)
     }
-    Ok(())
-}
 
-pub(crate) fn save(
-    path: &Path,
-    progress: Progress,
-    network: &Network,
-    optimizer: &Optimizer,
-) -> Result<(), Error> {
-    let mut entries = entries(network, optimizer)?;
-    let snapshot = network.attention.snapshot();
-    let named = |(name, data)| Entry::of(format!("{ATTENTION}{name}"), data);
-    entries.extend(snapshot.tensors.into_iter().map(named));
-    let write = |partial: &Path| {
-        let fields = [
-            ("format", FORMAT.to_owned()),
-            ("version", VERSION.to_string()),
-            ("progress", serde_json::to_string(&progress)?),
-            ("attention", serde_json::to_string(&snapshot.state)?),
-        ];
-        let fields = HashMap::from(fields.map(|(name, text)| (name.to_owned(), text)));
-        tensor_file::write(partial, fields, entries)?;
-        // A shard that did not arrive was read as zeros.
-        let sharers = network.holding.sharers();
-        sharers
-            .map_or(Ok(()), Group::check)
-            .map_err(io::Error::other)
-    };
-    Ok(dsv_data::write_atomically(path, write)?)
+    /// What the other ranks do while rank 0 saves: where they hold shards, they hand them over.
+    pub fn assist(&self) -> Result<(), Error> {
+        if self.sharding.sharers().is_some() {
+            for entry in self.entries()? {
+                (entry.fetch)().map_err(|error| Error::Device(error.to_string()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        let mut entries = self.entries()?;
+        let snapshot = self.attention.snapshot();
+        let named = |(name, data)| Entry::of(format!("{ATTENTION}{name}"), data);
+        entries.extend(snapshot.tensors.into_iter().map(named));
+        let write = |partial: &Path| {
+            let fields = [
+                ("format", FORMAT.to_owned()),
+                ("version", VERSION.to_string()),
+                ("progress", serde_json::to_string(&self.progress)?),
+                ("attention", serde_json::to_string(&snapshot.state)?),
+            ];
+            let fields = HashMap::from(fields.map(|(name, text)| (name.to_owned(), text)));
+            tensor_file::write(partial, fields, entries)?;
+            // A shard that did not arrive was read as zeros.
+            let sharers = self.sharding.sharers();
+            sharers
+                .map_or(Ok(()), Group::check)
+                .map_err(io::Error::other)
+        };
+        Ok(dsv_data::write_atomically(path, write)?)
+    }
 }
 
 /// An open checkpoint, which is whole.
@@ -168,20 +176,26 @@ impl Checkpoint {
         &self,
         config: &Config,
         weights: Weights,
-        holding: &Holding,
+        sharding: &WeightSharding,
     ) -> Result<Dit, Error> {
         let read = |name: &str| self.weight(name, weights);
-        let mut model = holding.load(read);
+        let mut model = sharding.load(read);
         if config.lora.is_on() {
             model = model.and_then(|model| config.lora.apply(model, config.seed)?.reload(read));
         }
         model.map_err(|error| Error::file(&self.path, error))
     }
 
-    /// The state for the network's model. An average that was not kept so far starts from its weights.
-    pub fn optimizer(&self, network: &Network, averaging: bool) -> Result<Optimizer, Error> {
-        let trained = optimizer::trained(network)?;
-        let matrices = optimizer::matrices(network)?;
+    /// The state for `model`. An average that was not kept so far starts from its weights.
+    pub fn optimizer(
+        &self,
+        config: &Config,
+        model: &Dit,
+        sharding: &WeightSharding,
+    ) -> Result<Optimizer, Error> {
+        let averaging = config.train.ema > 0.0;
+        let trained = sharding.trained(model)?;
+        let matrices = config.train.optimizer.matrices(&trained);
         let muon = trained
             .iter()
             .zip(&matrices)
@@ -192,7 +206,7 @@ impl Checkpoint {
                 SQUARE if muon.contains(name) => self.read(MEAN, name),
                 _ => self.read(prefix, name),
             };
-            let loaded = network.holding.reload(&network.model, read);
+            let loaded = sharding.reload(model, read);
             Ok(values(
                 &loaded.map_err(|error| Error::file(&self.path, error))?,
             ))

@@ -5,7 +5,6 @@ use dsv_encoders::VideoCodec;
 use dsv_random::Key;
 
 use crate::Error;
-use crate::config::Config;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Crop {
@@ -16,17 +15,10 @@ pub(crate) struct Crop {
 }
 
 impl Crop {
-    /// `None` unless the config asks for crops.
-    pub fn new(config: &Config, codec: &dyn VideoCodec) -> Result<Option<Self>, Error> {
-        let (Some(from), to) = (config.data.crop_from, config.data.size) else {
-            return Ok(None);
-        };
+    pub fn new(from: Size, to: Size, codec: &dyn VideoCodec) -> Result<Self, Error> {
         let refuse = |problem: String| Err(Error::Config(format!("data.crop_from {problem}")));
         if (0..3).any(|axis| from.dims()[axis] < to.dims()[axis]) {
             return refuse(format!("is {from}, which cannot hold a crop of {to}"));
-        }
-        if !config.data.aspects.is_empty() {
-            return refuse("gives every clip one shape; leave data.aspects out".into());
         }
         let shapes = [
             codec.latent_shape(from.dims())?,
@@ -39,10 +31,10 @@ impl Crop {
                 "must have {frames} frames, like data.size, since the autoencoder compresses time"
             ));
         }
-        Ok(Some(Self {
+        Ok(Self {
             sizes: [from, to],
             shapes,
-        }))
+        })
     }
 
     pub fn size(&self) -> Size {
@@ -89,16 +81,12 @@ mod tests {
     use dsv_encoders::DctCodec;
 
     use super::*;
-    use crate::Settings;
 
     #[test]
     fn a_latents_crop_is_the_latent_of_the_pixels_crop_and_every_place_is_drawn() {
-        let mut settings = Settings::default();
-        settings.set("data.size", "2x8x12").unwrap();
-        settings.set("data.crop_from", "3x12x18").unwrap();
         let codec = DctCodec::new(2, 12).unwrap();
-        let crop = Crop::new(&settings.resolve().unwrap(), &codec);
-        let crop = crop.unwrap().unwrap();
+        let [from, to] = ["3x12x18", "2x8x12"].map(|size| size.parse().unwrap());
+        let crop = Crop::new(from, to, &codec).unwrap();
         let rgb = Vec::from_iter((0..3 * 12 * 18 * 3).map(|at| Key::new(0, "rgb").bits(at) as u8));
         let latent = codec.encode(&rgb, [3, 12, 18]).unwrap();
 

@@ -26,7 +26,7 @@ pub enum DeviceChoice {
 }
 
 /// A device that exists.
-pub(crate) struct Found {
+pub(crate) struct ComputeDevice {
     pub device: Device,
     pub kind: DeviceChoice,
     /// A wgpu adapter that is emulated on the processor.
@@ -37,7 +37,7 @@ pub(crate) struct Found {
 
 impl DeviceChoice {
     /// Every device of this kind, best first. Later kinds are not touched until they are reached.
-    pub(crate) fn all(self) -> impl Iterator<Item = Found> {
+    pub(crate) fn all(self) -> impl Iterator<Item = ComputeDevice> {
         let kinds = [Self::Cuda, Self::Wgpu, Self::Cpu].into_iter();
         kinds
             .filter(move |&kind| self == Self::Auto || self == kind)
@@ -48,7 +48,7 @@ impl DeviceChoice {
                         .unwrap_or_default(),
                     _ => vec![Device::flex()],
                 };
-                let found = |device| Found {
+                let found = |device| ComputeDevice {
                     software: device == Device::wgpu(DeviceKind::Cpu),
                     device,
                     kind,
@@ -61,7 +61,7 @@ impl DeviceChoice {
     }
 
     /// The best device; on CUDA, the ranks of a host take its GPUs in turn.
-    pub(crate) fn open(self, local_rank: usize) -> Result<Found, Error> {
+    pub(crate) fn open(self, local_rank: usize) -> Result<ComputeDevice, Error> {
         let found = self
             .all()
             .find(|found| self != Self::Auto || !found.software);
@@ -85,7 +85,7 @@ impl DeviceChoice {
     }
 }
 
-impl Found {
+impl ComputeDevice {
     /// The type of the model's activations.
     pub fn dtype(&self, config: &AttentionConfig) -> DType {
         match config.tensor_cores {
@@ -114,7 +114,7 @@ impl Found {
     }
 }
 
-impl fmt::Display for Found {
+impl fmt::Display for ComputeDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self
             .device

@@ -31,30 +31,30 @@ pub fn doctor(
         Err(_) => "FFmpeg: not found; only video files and MP4 output need it".to_owned(),
     });
     let (mut passed, mut failed) = (0, 0);
-    for found in devices {
-        if let Err(error) = found.probe() {
+    for compute in devices {
+        if let Err(error) = compute.probe() {
             print(format!("FAILED {error}"));
             failed += 1;
             continue;
         }
-        let paths: Vec<_> = check::paths(&found.device)
+        let paths: Vec<_> = check::paths(&compute.device)
             .iter()
             .map(ToString::to_string)
             .collect();
-        let path = dsv_attention::kernel_path(&found.device);
+        let path = dsv_attention::kernel_path(&compute.device);
         print(format!(
-            "device {found}, kernel path: {path}; checking {}",
+            "device {compute}, kernel path: {path}; checking {}",
             paths.join(" and ")
         ));
         let depths: &[Depth] = match checks {
-            _ if checks == Checks::Quick || found.software => &[Depth::Quick],
-            Checks::FullAndLarge if found.kind == DeviceChoice::Cuda => {
+            _ if checks == Checks::Quick || compute.software => &[Depth::Quick],
+            Checks::FullAndLarge if compute.kind == DeviceChoice::Cuda => {
                 &[Depth::Full, Depth::Large]
             }
             _ => &[Depth::Full],
         };
         for &depth in depths {
-            check::run(&found.device, depth, |outcome| {
+            check::run(&compute.device, depth, |outcome| {
                 let (count, verdict) = if outcome.passed {
                     (&mut passed, "ok")
                 } else {

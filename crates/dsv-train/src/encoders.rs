@@ -46,20 +46,6 @@ pub(crate) fn text_model(
     )?)
 }
 
-/// The order of each bucket's tokens, or why `codec` cannot take a bucket.
-pub(crate) fn orders(
-    config: &Config,
-    codec: &dyn VideoCodec,
-) -> Result<BTreeMap<Size, TokenOrder>, Error> {
-    config.check_size()?;
-    Crop::new(config, codec)?;
-    let order = |&size: &Size| {
-        let shape = codec.latent_shape(size.dims())?;
-        Ok((size, TokenOrder::new(shape, config.attention.group)?))
-    };
-    config.buckets()?.sizes().iter().map(order).collect()
-}
-
 /// A pretrained encoder may move, but it must stay the one that the run was made with.
 fn check_same(
     key: &str,
@@ -93,8 +79,8 @@ impl Encoders {
             };
             check_same("text.model", &words.model, &words.id, text.id())?;
             Ok(Self {
-                orders: orders(config, &*video)?,
-                crop: Crop::new(config, &*video)?,
+                orders: config.token_orders(&*video)?,
+                crop: config.crop(&*video)?,
                 video,
                 text,
                 cache: Cache::new(&config.data.cache),

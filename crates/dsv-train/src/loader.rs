@@ -23,7 +23,7 @@ impl Loader {
         scope: &'scope Scope<'scope, '_>,
         examples: &'scope [Example],
         encoders: &'scope Encoders,
-        config: Config,
+        config: &'scope Config,
         replica: usize,
         steps: RangeInclusive<u64>,
     ) -> Self {
@@ -32,7 +32,7 @@ impl Loader {
         scope.spawn(move || {
             let mut shuffle = Shuffle::default();
             for step in steps {
-                let draws = shuffle.draws(examples, step, &config);
+                let draws = shuffle.draws(examples, step, config);
                 let batches = draws.chunks(config.train.batch);
                 for draws in batches.skip(replica).step_by(config.parallel.replicas) {
                     if sender.send(HostBatch::new(draws, encoders)).is_err() {

@@ -5,7 +5,7 @@ use std::fs::read_to_string;
 use dsv_dit::{Dit, PATCH};
 
 use crate::config::{Config, OptimizerKind, Target};
-use crate::device::Found;
+use crate::device::ComputeDevice;
 use crate::{DeviceChoice, Error, Event, Ranks, Report};
 
 const GIB: f64 = (1_u64 << 30) as f64;
@@ -152,20 +152,20 @@ impl Plan {
 pub(crate) fn plan(
     config: &Config,
     tokens: usize,
-    found: &Found,
+    compute: &ComputeDevice,
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Plan, Error> {
-    let bytes = found.dtype(&config.attention).size() as f64;
+    let bytes = compute.dtype(&config.attention).size() as f64;
     let estimate = Estimate::new(config, tokens, ranks.count(), bytes)?;
-    let free = match found.kind {
+    let free = match compute.kind {
         DeviceChoice::Cpu => free_host_bytes(),
-        _ => dsv_kernels::spare_memory(&found.device),
+        _ => dsv_kernels::spare_memory(&compute.device),
     };
     let (budget, source) = match config.train.memory_gib {
         Some(gib) => (Some(gib * GIB), "train.memory_gib allows"),
         None => (
-            free.map(|free| USABLE * (free / found.sharers as u64) as f64),
+            free.map(|free| USABLE * (free / compute.sharers as u64) as f64),
             "the device can spare",
         ),
     };

@@ -14,9 +14,9 @@ use dsv_planner::Work;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
-use crate::device::Found;
+use crate::device::ComputeDevice;
 use crate::encoders::Encoders;
-use crate::ranks::Holding;
+use crate::ranks::WeightSharding;
 use crate::run::Run;
 use crate::{Error, Event, Ranks, Report, Settings, base};
 
@@ -26,7 +26,7 @@ pub(crate) struct Network {
     pub device: Device,
     /// What the model computes in.
     pub dtype: DType,
-    pub holding: Holding,
+    pub sharding: WeightSharding,
     pub model: Dit,
     pub attention: SparseAttention,
     /// Present when there are several ranks.
@@ -40,13 +40,13 @@ impl Network {
     pub fn new(
         config: Config,
         encoders: Encoders,
-        (found, ranks, work): (&Found, &Ranks, Work),
+        (compute, ranks, work): (&ComputeDevice, &Ranks, Work),
         checkpoint: Option<(&Checkpoint, Weights)>,
         report: &mut Report,
     ) -> Result<Self, Error> {
-        let (dit, device) = (config.dit(), found.device.clone());
+        let (dit, device) = (config.dit(), compute.device.clone());
         report(Event::Note(format!(
-            "device {found}, kernel path: {}; layers: {}",
+            "device {compute}, kernel path: {}; layers: {}",
             dsv_attention::kernel_path(&device),
             LayerPath::of(&device)
         )));
@@ -77,7 +77,7 @@ impl Network {
                 }
             )));
         }
-        let holding = Holding::new(
+        let sharding = WeightSharding::new(
             dit.clone(),
             &device,
             ranks.group().filter(|_| parallel.shard),
@@ -89,18 +89,18 @@ impl Network {
         let model = match checkpoint {
             Some((checkpoint, weights)) => {
                 attention.restore(checkpoint.attention()?)?;
-                checkpoint.model(&config, weights, &holding)?
+                checkpoint.model(&config, weights, &sharding)?
             }
-            None => base::first_model(&config, &mut attention, &holding, report)?,
+            None => base::first_model(&config, &mut attention, &sharding, report)?,
         };
         Ok(Self {
-            dtype: found.dtype(&config.attention),
+            dtype: compute.dtype(&config.attention),
             config,
             encoders: Arc::new(encoders),
             device,
             model,
             attention,
-            holding,
+            sharding,
             context,
             ropes: RefCell::default(),
         })
@@ -128,12 +128,12 @@ impl Network {
         let run = Run::open(run)?;
         let config = settings.resolve_over(&run.settings()?)?;
         let checkpoint = run.trained_checkpoint(report)?;
-        let (step, found) = (checkpoint.progress.step, ranks.open(&config)?);
+        let (step, compute) = (checkpoint.progress.step, ranks.open(&config)?);
         ranks.agree(&format!("the checkpoint of step {step}"))?;
-        let encoders = ranks.leader_first(|| Encoders::open(&config, &found.device, report))?;
+        let encoders = ranks.leader_first(|| Encoders::open(&config, &compute.device, report))?;
         let (saved, place) = (
             Some((&checkpoint, config.weights)),
-            (&found, ranks, Work::Sample),
+            (&compute, ranks, Work::Sample),
         );
         Ok((Self::new(config, encoders, place, saved, report)?, step))
     }

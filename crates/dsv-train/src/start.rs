@@ -12,10 +12,10 @@ use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
 use crate::encoders::Encoders;
 use crate::network::Network;
-use crate::optimizer::{self, Optimizer};
+use crate::optimizer::Optimizer;
 use crate::resume::{check_resumable, fingerprint, reopen};
 use crate::run::Run;
-use crate::step::Learner;
+use crate::step::TrainState;
 use crate::{Error, Event, Ranks, Report, Settings, base, data, memory, trainer};
 
 /// How [`train`] ended.
@@ -43,12 +43,12 @@ pub fn train(
 ) -> Result<Outcome, Error> {
     ranks.run(|| {
         let opened = ranks.leader_first(|| open(settings, resume, ranks, report))?;
-        let (learner, run, dataset) = load(opened, ranks, report)?;
+        let (state, run, dataset) = load(opened, ranks, report)?;
         report(Event::Training {
             run: run.path().to_owned(),
-            step: learner.progress.step,
+            step: state.progress.step,
         });
-        let (step, stopped) = trainer::train(learner, &run, &dataset, ranks, stop, report)?;
+        let (step, stopped) = trainer::train(state, &run, &dataset, ranks, stop, report)?;
         Ok(Outcome {
             run: run.path().to_owned(),
             step,
@@ -99,16 +99,16 @@ fn load(
     opened: Opened,
     ranks: &Ranks,
     report: &mut Report,
-) -> Result<(Learner, Run, Dataset), Error> {
+) -> Result<(TrainState, Run, Dataset), Error> {
     let Opened {
         mut config,
         run,
         checkpoint,
     } = opened;
-    let found = ranks.open(&config)?;
-    let encoders = ranks.leader_first(|| Encoders::open(&config, &found.device, report))?;
+    let compute = ranks.open(&config)?;
+    let encoders = ranks.leader_first(|| Encoders::open(&config, &compute.device, report))?;
     let tokens = encoders.tokens(config.data.size);
-    let plan = memory::plan(&config, tokens, &found, ranks, report)?;
+    let plan = memory::plan(&config, tokens, &compute, ranks, report)?;
     let dataset = ranks.leader_first(|| {
         if checkpoint.is_none() {
             base::check(&config, report)?;
@@ -133,15 +133,14 @@ fn load(
     ))?;
     report(Event::Note(clips));
 
-    let averaging = config.train.ema > 0.0;
     let saved = checkpoint.as_ref().map(|saved| (saved, Weights::Raw));
     let work = match plan.kept_blocks < config.model.layers {
         true => Work::Train,
         false => Work::TrainWithoutRecomputing,
     };
     // Weights and moments last, so they stay out of the pool that every step searches.
-    let _lasting = ExactSizes::begin(&found.device);
-    let network = Network::new(config, encoders, (&found, ranks, work), saved, report)?;
+    let _lasting = ExactSizes::begin(&compute.device);
+    let network = Network::new(config, encoders, (&compute, ranks, work), saved, report)?;
     // A sequence that is too short to split is refused before there is a folder.
     let sizes = BTreeSet::from_iter(
         dataset
@@ -153,12 +152,21 @@ fn load(
     for &size in &sizes {
         network.view(&network.attention, size, network.config.train.batch)?;
     }
+    let Network {
+        config,
+        model,
+        sharding,
+        ..
+    } = &network;
     let optimizer = match checkpoint {
-        Some(checkpoint) => checkpoint.optimizer(&network, averaging)?,
-        None => Optimizer::new(&network.model, optimizer::matrices(&network)?, averaging),
+        Some(checkpoint) => checkpoint.optimizer(config, model, sharding)?,
+        None => {
+            let matrices = config.train.optimizer.matrices(&sharding.trained(model)?);
+            Optimizer::new(model, matrices, config.train.ema > 0.0)
+        }
     };
-    let run = claim(run, &network.config, step, ranks, report)?;
-    let learner = Learner {
+    let run = claim(run, config, step, ranks, report)?;
+    let state = TrainState {
         network,
         optimizer,
         progress,
@@ -166,7 +174,7 @@ fn load(
         // What ranks exchange changes its size from step to step.
         exact_sizes: ranks.count() == 1 && plan.has_room_for(sizes.len()),
     };
-    Ok((learner, run, dataset))
+    Ok((state, run, dataset))
 }
 
 /// Makes the run's folder ready for the steps after `step`. The other ranks learn only its name.

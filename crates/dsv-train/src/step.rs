@@ -17,7 +17,7 @@ use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
-pub(crate) struct Learner {
+pub(crate) struct TrainState {
     pub network: Network,
     pub optimizer: Optimizer,
     pub progress: Progress,
@@ -28,7 +28,7 @@ pub(crate) struct Learner {
 }
 
 /// A step whose gradients are known, and which has changed nothing yet.
-pub(crate) struct Measured {
+pub(crate) struct Backward {
     /// The ids of this replica's clips.
     pub clips: Vec<String>,
     started: Instant,
@@ -38,16 +38,21 @@ pub(crate) struct Measured {
     gradients: Vec<Tensor<1>>,
 }
 
-impl Learner {
+impl TrainState {
     /// Runs the next step's batches forward and backward.
-    pub fn measure(&mut self, loader: &mut Loader, ranks: &Ranks) -> Result<Measured, Error> {
-        let (started, network) = (Instant::now(), &mut self.network);
-        let (batches, replicas) = (
-            network.config.train.accumulate,
-            network.config.parallel.replicas,
-        );
+    pub fn forward_backward(
+        &mut self,
+        loader: &mut Loader,
+        ranks: &Ranks,
+    ) -> Result<Backward, Error> {
+        let started = Instant::now();
+        let network = &mut self.network;
+        let batches = network.config.train.accumulate;
+        let replicas = network.config.parallel.replicas;
         let watch = Stopwatch::start(self.progress.step + 1, &network.device, ranks);
-        let (mut sums, mut clips, mut compared) = (Sums::default(), Vec::new(), Vec::new());
+        let mut sums = Sums::default();
+        let mut clips = Vec::new();
+        let mut compared = Vec::new();
         for index in 0..batches / replicas {
             let mut batch = loader.next(network)?;
             clips.append(&mut batch.clips);
@@ -55,7 +60,7 @@ impl Learner {
             let order = &network.encoders.orders[&size];
             network.attention.set_positions(order.positions());
             let view = network.view(&network.attention, size, count)?;
-            let (batch, share) = (batch.own(&view), view.share / batches as f32);
+            let batch = batch.own(&view);
             watch.lap(|parts| &mut parts.data);
             let observed = view.watched(|block, [q, k, _]: [&_; 3]| {
                 watch.lap(|parts| &mut parts.forward);
@@ -65,8 +70,8 @@ impl Learner {
             });
             let loss = Pass {
                 model: &network.model,
-                holding: &network.holding,
-                share,
+                sharding: &network.sharding,
+                share: view.share / batches as f32,
                 rope: &view.rope,
                 attention: &observed,
                 again: &view,
@@ -82,17 +87,16 @@ impl Learner {
                     Ok::<_, Error>(view.velocity(&network.model, batch.inputs(), |_, _| Ok(()))?)
                 })?;
                 // The guard averages over the ranks, whose shares of a sequence add up to 1.
-                let (ranks, dense) = (
-                    ranks.count() / replicas,
-                    flow_loss(predicted, batch.velocity),
-                );
+                let ranks = ranks.count() / replicas;
+                let dense = flow_loss(predicted, batch.velocity);
                 let losses = [loss * batches as f32, dense * view.share];
                 compared = losses.map(|loss| loss * ranks as f32).into();
             }
         }
         // Shards were summed over the ranks as they came, and each rank has a part of their norm.
-        let sharded = network.holding.sharers().is_some();
-        let ((loss, parts), mut gradients) = (sums.finish(), Vec::new());
+        let sharded = network.sharding.sharers().is_some();
+        let (loss, parts) = sums.finish();
+        let mut gradients = Vec::new();
         for part in parts {
             gradients.extend(if sharded { part } else { ranks.sum(part)? });
         }
@@ -107,7 +111,7 @@ impl Learner {
         if let [_, _, sparse, dense] = values[..] {
             network.attention.compare(sparse, dense);
         }
-        Ok(Measured {
+        Ok(Backward {
             clips,
             started,
             watch,
@@ -118,11 +122,16 @@ impl Learner {
     }
 
     /// Updates the model and the attention, unless the loss or a gradient is not finite.
-    pub fn apply(mut self, measured: Measured, ranks: &Ranks) -> Result<(Self, Metrics), Error> {
-        let (progress, config) = (&mut self.progress, &self.network.config.train);
+    pub fn optimizer_step(
+        mut self,
+        backward: Backward,
+        ranks: &Ranks,
+    ) -> Result<(Self, Metrics), Error> {
+        let config = &self.network.config.train;
+        let progress = &mut self.progress;
         progress.step += 1;
         let rate = schedule::learning_rate(config, progress.step);
-        let skipped = !(measured.loss + measured.norm).is_finite();
+        let skipped = !(backward.loss + backward.norm).is_finite();
         let attention = &mut self.network.attention;
         if skipped {
             progress.skipped += 1;
@@ -131,16 +140,16 @@ impl Learner {
         } else {
             progress.skipped_in_a_row = 0;
             let update = Update {
-                gradients: measured.gradients,
-                norm: measured.norm,
+                gradients: backward.gradients,
+                norm: backward.norm,
                 rate,
                 number: progress.step - progress.skipped,
                 dtype: self.network.dtype,
-                shards: self.network.holding.sharers(),
+                shards: self.network.sharding.sharers(),
             };
             self.network.model = self.optimizer.step(self.network.model, update, config)?;
         }
-        let watch = measured.watch;
+        let watch = backward.watch;
         watch.lap(|parts| &mut parts.optimizer);
         let ended = match &self.network.context {
             Some(context) => context.end_step(attention)?,
@@ -150,12 +159,12 @@ impl Learner {
         let metrics = Metrics {
             step: progress.step,
             stage: ended.stage.number(),
-            loss: measured.loss,
+            loss: backward.loss,
             density: ended.density,
             sparse_blocks: ended.sparse_blocks,
-            seconds: measured.started.elapsed().as_secs_f32(),
+            seconds: backward.started.elapsed().as_secs_f32(),
             learning_rate: rate,
-            gradient_norm: measured.norm,
+            gradient_norm: backward.norm,
             skipped,
             skipped_steps: progress.skipped,
             predictor_loss: ended.predictor_loss,
@@ -169,8 +178,14 @@ impl Learner {
         Ok((self, metrics))
     }
 
+    /// Whether the step just done is the last, or a multiple of `every`.
+    pub fn is_due(&self, every: u64) -> bool {
+        let step = self.progress.step;
+        step == self.network.config.train.steps || step.is_multiple_of(every)
+    }
+
     /// The model with the weights that are evaluated and sampled.
-    pub fn shown_model(&self) -> Dit {
+    pub fn eval_model(&self) -> Dit {
         match self.network.config.weights {
             Weights::Ema => self.optimizer.averaged(&self.network.model),
             Weights::Raw => self.network.model.clone(),

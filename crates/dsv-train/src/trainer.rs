@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use dsv_comm::Context;
-use dsv_data::Dataset;
+use dsv_data::{Dataset, Example};
 use dsv_kernels::ExactSizes;
 
+use crate::checkpointer::Checkpointer;
 use crate::loader::Loader;
-use crate::record::{Gallery, Records};
+use crate::record::Gallery;
 use crate::run::Run;
-use crate::step::Learner;
-use crate::{Error, Event, Metrics, Ranks, Report, checkpoint, eval};
+use crate::step::TrainState;
+use crate::{Error, Event, Metrics, Ranks, Report, eval};
 
 /// Skipped steps in a row that stop a run.
 const MAX_SKIPS: u64 = 5;
@@ -20,102 +21,72 @@ const MAX_SKIPS: u64 = 5;
 /// Trains to the last step, or until `stop` is set. Returns the step that it ended at, which is
 /// saved, and whether it was stopped.
 pub(crate) fn train(
-    mut learner: Learner,
+    mut state: TrainState,
     run: &Run,
     dataset: &Dataset,
     ranks: &Ranks,
     stop: &AtomicBool,
     report: &mut Report,
 ) -> Result<(u64, bool), Error> {
-    let (config, done) = (learner.network.config.clone(), learner.progress.step);
-    let (plan, encoders) = (&config.train, Arc::clone(&learner.network.encoders));
-    let mut keeper = Keeper {
-        records: ranks
-            .leads()
-            .then(|| Records::open(run, done, &config, &learner.network.attention))
-            .transpose()?,
-        run,
-        saved: done,
-    };
+    let config = state.network.config.clone();
+    let encoders = Arc::clone(&state.network.encoders);
+    let replica = state.network.context.as_ref().map_or(0, Context::replica);
+    let total = config.train.steps;
+    let steps = state.progress.step + 1..=total;
+    let mut checkpointer = Checkpointer::open(run, &state, ranks)?;
     let gallery = Gallery::new(run, dataset, ranks);
-    // A failure on one rank ends the others at once, so only a rank alone can still save then.
-    let alone = ranks.count() == 1;
     thread::scope(|scope| {
-        let steps = done + 1..=plan.steps;
-        let mut loader = Loader::spawn(
-            scope,
-            &dataset.train,
-            &encoders,
-            config.clone(),
-            learner.network.context.as_ref().map_or(0, Context::replica),
-            steps.clone(),
-        );
+        let clips = &dataset.train;
+        let mut loader = Loader::spawn(scope, clips, &encoders, &config, replica, steps.clone());
         for step in steps {
-            let limit = learner.network.attention.sparse_below();
-            let exact = learner
+            let exact_sizes = state
                 .exact_sizes
-                .then(|| ExactSizes::begin(&learner.network.device));
-            let mut measured = match learner.measure(&mut loader, ranks) {
-                Err(error @ Error::Data(_)) if alone => {
-                    return keeper.save(&learner).and(Err(error));
-                }
-                measured => measured?,
-            };
-            let clips = std::mem::take(&mut measured.clips);
+                .then(|| ExactSizes::begin(&state.network.device));
+            let mut backward = match state.forward_backward(&mut loader, ranks) {
+                Err(error @ Error::Data(_)) => Err(checkpointer.save_and_fail(&state, error)),
+                result => result,
+            }?;
+            let clips = std::mem::take(&mut backward.clips);
             let mut metrics;
-            (learner, metrics) = learner.apply(measured, ranks)?;
+            (state, metrics) = state.optimizer_step(backward, ranks)?;
             if let Some(note) = trouble(&metrics, &clips) {
                 report(Event::Note(note));
             }
+            let validated = validate(&state, &dataset.held_out, &mut metrics);
+            drop(exact_sizes);
+            checkpointer.log(&metrics, &state)?;
+            validated.map_err(|error| checkpointer.save_and_fail(&state, error))?;
 
-            let due = |every: u64| step == plan.steps || step.is_multiple_of(every);
-            let mut evaluated = Ok(());
-            if (step == 1 || due(plan.eval_every)) && !dataset.held_out.is_empty() {
-                let (network, model) = (&learner.network, learner.shown_model());
-                let (attention, clips) = (&network.attention, &dataset.held_out);
-                evaluated =
-                    eval::held_out_loss((network, &model), attention, clips, |_, _, _| Ok(()))
-                        .map(|loss| metrics.held_out_loss = Some(loss));
-            }
-            drop(exact);
-            if !alone {
-                std::mem::replace(&mut evaluated, Ok(()))?;
-            }
-            keeper.append(&metrics, &learner)?;
-
-            // A timing cannot be made again, so it is saved before any step rests on it. One from
-            // the first step is not: without a checkpoint the whole run starts anew.
-            let calibrated = step > 1 && limit != learner.network.attention.sparse_below();
-            let diverged =
-                metrics.skipped && learner.progress.skipped_in_a_row.is_multiple_of(MAX_SKIPS);
-            let stopped = ranks.gather(stop.load(Ordering::Relaxed))?.contains(&true);
-            // A sampler that fails, for lack of memory perhaps, must not cost any steps.
-            let sampled = due(config.sample.every) && step < plan.steps;
-            let must = calibrated || diverged || stopped || sampled || evaluated.is_err();
-            if due(plan.save_every) || must {
-                keeper.save(&learner)?;
-            }
-            report(Event::Step {
-                metrics,
-                total: plan.steps,
-            });
-            evaluated?;
+            let count = state.progress.skipped_in_a_row;
+            let diverged = metrics.skipped && count.is_multiple_of(MAX_SKIPS);
+            let stopped = ranks.any(stop.load(Ordering::Relaxed))?;
+            checkpointer.save_if_due(&state, diverged || stopped)?;
+            report(Event::Step { metrics, total });
             if diverged {
-                let count = learner.progress.skipped_in_a_row;
                 return Err(Error::Diverged { step, count });
             }
             if stopped {
                 return Ok((step, true));
             }
-            if sampled {
-                let shown = (&learner.network, &learner.shown_model());
-                gallery.add(step, shown, keeper.records.as_mut(), report)?;
+            if step < total && state.is_due(config.sample.every) {
+                gallery.add(&state, checkpointer.records.as_mut(), report)?;
             }
         }
-        let shown = (&learner.network, &learner.shown_model());
-        gallery.add(plan.steps, shown, keeper.records.as_mut(), report)?;
-        Ok((plan.steps, false))
+        gallery.add(&state, checkpointer.records.as_mut(), report)?;
+        Ok((total, false))
     })
+}
+
+/// Adds the held-out loss to `metrics`, after the first step and whenever it is due.
+fn validate(state: &TrainState, clips: &[Example], metrics: &mut Metrics) -> Result<(), Error> {
+    let network = &state.network;
+    let due = metrics.step == 1 || state.is_due(network.config.train.eval_every);
+    if due && !clips.is_empty() {
+        let weights = (network, &state.eval_model());
+        let loss = eval::held_out_loss(weights, &network.attention, clips, |_, _, _| Ok(()))?;
+        metrics.held_out_loss = Some(loss);
+    }
+    Ok(())
 }
 
 /// What the user should be told about a step on these `clips`.
@@ -137,50 +108,4 @@ fn trouble(metrics: &Metrics, clips: &[String]) -> Option<String> {
         100.0 * guard.smoothed_gap,
         guard.boost
     ))
-}
-
-/// Writes the records and the checkpoints, and knows what a failure leaves.
-struct Keeper<'a> {
-    run: &'a Run,
-    /// Only rank 0 has them.
-    records: Option<Records>,
-    /// The step of the newest checkpoint.
-    saved: u64,
-}
-
-impl Keeper<'_> {
-    fn append(&mut self, metrics: &Metrics, learner: &Learner) -> Result<(), Error> {
-        let (records, attention) = (self.records.as_mut(), &learner.network.attention);
-        let written = records.map_or(Ok(()), |records| records.append(metrics, attention));
-        written.map_err(|error| self.unsaved(error))
-    }
-
-    fn save(&mut self, learner: &Learner) -> Result<(), Error> {
-        let (progress, network) = (learner.progress, &learner.network);
-        if progress.step == self.saved {
-            return Ok(());
-        }
-        let Some(records) = &self.records else {
-            self.saved = progress.step;
-            return checkpoint::assist(network, &learner.optimizer);
-        };
-        let path = self.run.checkpoint_path(progress.step);
-        records
-            .sync()
-            .and_then(|()| checkpoint::save(&path, progress, network, &learner.optimizer))
-            .map_err(|error| self.unsaved(error))?;
-        self.saved = progress.step;
-        // While steps fail, the older checkpoints may be the only way back.
-        if progress.skipped_in_a_row == 0 {
-            self.run.remove_old_checkpoints()?;
-        }
-        Ok(())
-    }
-
-    fn unsaved(&self, cause: Error) -> Error {
-        Error::Unsaved {
-            cause: cause.to_string(),
-            step: self.saved,
-        }
-    }
 }

@@ -30,13 +30,13 @@ pub(super) fn connect(
     }
     let handles = all.swap_bytes(Kind::Control, handles)?;
     let pipes = own.into_iter().map(|(peer, own)| {
-        let (theirs, post) = (Engine::open(all, context, &handles[peer])?, all.post());
-        let to = Pipe::producer(post.clone(), peer, own.window, own);
+        let (theirs, mailbox) = (Engine::open(all, context, &handles[peer])?, all.mailbox());
+        let to = Pipe::producer(mailbox.clone(), peer, own.window, own);
         Ok((
             peer,
             [
                 to,
-                Pipe::consumer(post.clone(), peer, theirs.window, theirs),
+                Pipe::consumer(mailbox.clone(), peer, theirs.window, theirs),
             ],
         ))
     });

@@ -8,7 +8,7 @@ use cudarc::nccl::{result, sys};
 
 use super::failed;
 use super::windows::Buffer;
-use crate::link::Post;
+use crate::link::Mailbox;
 use crate::{Error, Group};
 
 /// A wait spins for this long, and then sleeps for as long between looks.
@@ -31,7 +31,7 @@ pub(super) struct Nccl {
     /// `None` once it has been aborted.
     communicator: Mutex<Option<Communicator>>,
     stream: Arc<CudaStream>,
-    post: Arc<Post>,
+    mailbox: Arc<Mailbox>,
 }
 
 /// Sends and receives, each with its peer.
@@ -59,7 +59,7 @@ impl Nccl {
         Ok(Self {
             communicator: Mutex::new(Some(Communicator(raw))),
             stream,
-            post: all.post().clone(),
+            mailbox: all.mailbox().clone(),
         })
     }
 
@@ -122,20 +122,20 @@ pub(super) struct Flight {
 impl Flight {
     /// Polls, since NCCL itself would wait for a dead peer for ever.
     pub fn wait(mut self) -> Result<(), Error> {
-        let (post, started) = (&self.nccl.post, Instant::now());
+        let (mailbox, started) = (&self.nccl.mailbox, Instant::now());
         // A peer that has finished may leave while its last bytes are on their way.
         let mut left_at = None;
         while !self.is_done()? {
-            post.check()?;
+            mailbox.check()?;
             let mut peers = self.buffers.iter().flatten().map(|(peer, _)| *peer);
-            if let Some(peer) = peers.find(|&peer| post.has_left(peer))
-                && left_at.get_or_insert_with(Instant::now).elapsed() > post.timeouts.silence
+            if let Some(peer) = peers.find(|&peer| mailbox.has_left(peer))
+                && left_at.get_or_insert_with(Instant::now).elapsed() > mailbox.timeouts.silence
             {
-                return Err(post.fail(peer, "left while the others still needed it".into()));
+                return Err(mailbox.fail(peer, "left while the others still needed it".into()));
             }
-            if started.elapsed() > post.timeouts.stall {
-                let reason = format!("waited {:?} for NCCL", post.timeouts.stall);
-                return Err(post.fail(post.rank, reason));
+            if started.elapsed() > mailbox.timeouts.stall {
+                let reason = format!("waited {:?} for NCCL", mailbox.timeouts.stall);
+                return Err(mailbox.fail(mailbox.rank, reason));
             }
             match started.elapsed() < PAUSE {
                 true => std::thread::yield_now(),

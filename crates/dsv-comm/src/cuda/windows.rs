@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use crate::Error;
-use crate::link::{Channel, Frame, Post};
+use crate::link::{Channel, Frame, Mailbox};
 
 /// Memory that stays valid while `_owner` lives.
 pub(super) struct Buffer {
@@ -68,11 +68,16 @@ impl Receipt {
 }
 
 impl Pipe {
-    pub fn producer(post: Arc<Post>, peer: usize, window: Window, copier: impl Copier) -> Self {
+    pub fn producer(
+        mailbox: Arc<Mailbox>,
+        peer: usize,
+        window: Window,
+        copier: impl Copier,
+    ) -> Self {
         Self::new(move |jobs| {
-            let released = || post.take(post.claim(peer, Channel::Released), 0, None);
+            let released = || mailbox.take(mailbox.claim(peer, Channel::Released), 0, None);
             let mut filled = 0;
-            serve(&post, jobs, |tag, buffer| {
+            serve(&mailbox, jobs, |tag, buffer| {
                 for (address, len) in window.pieces(buffer) {
                     if filled >= window.slots {
                         released()?;
@@ -80,7 +85,7 @@ impl Pipe {
                     // SAFETY: the piece lies in a live buffer, and the slot is new or was released.
                     unsafe { copier.copy(window.slot(filled), address, len) }?;
                     let whole = buffer.len.to_le_bytes().into();
-                    post.send(peer, Frame::Message(Channel::Filled, tag, whole));
+                    mailbox.send(peer, Frame::Message(Channel::Filled, tag, whole));
                     filled += 1;
                 }
                 Ok(())
@@ -90,20 +95,26 @@ impl Pipe {
         })
     }
 
-    pub fn consumer(post: Arc<Post>, peer: usize, window: Window, copier: impl Copier) -> Self {
+    pub fn consumer(
+        mailbox: Arc<Mailbox>,
+        peer: usize,
+        window: Window,
+        copier: impl Copier,
+    ) -> Self {
         Self::new(move |jobs| {
             let mut pulled = 0;
-            serve(&post, jobs, |tag, buffer| {
+            serve(&mailbox, jobs, |tag, buffer| {
                 for (address, len) in window.pieces(buffer) {
-                    let whole = post.take(post.claim(peer, Channel::Filled), tag, None)?;
+                    let whole = mailbox.take(mailbox.claim(peer, Channel::Filled), tag, None)?;
                     if whole != buffer.len.to_le_bytes() {
-                        let reason = format!("sent rank {} a message of another size", post.rank);
-                        return Err(post.fail(peer, reason));
+                        let reason =
+                            format!("sent rank {} a message of another size", mailbox.rank);
+                        return Err(mailbox.fail(peer, reason));
                     }
                     // SAFETY: the piece lies in a live buffer, and the producer leaves an announced
                     // slot alone until it is released.
                     unsafe { copier.copy(address, window.slot(pulled), len) }?;
-                    post.send(peer, Frame::Message(Channel::Released, 0, Vec::new()));
+                    mailbox.send(peer, Frame::Message(Channel::Released, 0, Vec::new()));
                     pulled += 1;
                 }
                 Ok(())
@@ -128,13 +139,14 @@ impl Pipe {
 
 /// After one failure the two ends disagree on the slots, so it ends the run.
 fn serve(
-    post: &Post,
+    mailbox: &Mailbox,
     jobs: Receiver<Job>,
     mut carry: impl FnMut(u8, &Buffer) -> Result<(), Error>,
 ) {
     for (tag, buffer, done) in jobs {
-        let result = post.check().and_then(|()| carry(tag, &buffer));
-        let _ = done.send(result.map_err(|error| post.fail(post.rank, format!("failed: {error}"))));
+        let result = mailbox.check().and_then(|()| carry(tag, &buffer));
+        let _ = done
+            .send(result.map_err(|error| mailbox.fail(mailbox.rank, format!("failed: {error}"))));
     }
 }
 

@@ -1,14 +1,14 @@
 //! The hosts' side of a run: messages between ranks, and knowing who is alive.
 
 mod launch;
-mod post;
+mod mailbox;
 pub(crate) mod rendezvous;
 pub(crate) mod tcp;
 
 use std::time::Duration;
 
 pub use launch::Launch;
-pub(crate) use post::{Channel, Frame, Post};
+pub(crate) use mailbox::{Channel, Frame, Mailbox};
 
 /// How long ranks wait for one another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

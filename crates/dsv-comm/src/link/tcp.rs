@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::thread::{Builder, JoinHandle};
 
 use crate::Timeouts;
-use crate::link::{Channel, Frame, Post};
+use crate::link::{Channel, Frame, Mailbox};
 
 /// Types below these are channels.
 const HEARTBEAT: u8 = 253;
@@ -24,21 +24,21 @@ pub(crate) fn serve(
     rank: usize,
     streams: Vec<Option<TcpStream>>,
     timeouts: Timeouts,
-) -> io::Result<(Arc<Post>, Vec<JoinHandle<()>>)> {
+) -> io::Result<(Arc<Mailbox>, Vec<JoinHandle<()>>)> {
     let (outboxes, queues): (Vec<_>, Vec<_>) = streams.iter().map(|_| channel()).unzip();
-    let (post, mut threads) = (Arc::new(Post::new(rank, outboxes, timeouts)), Vec::new());
+    let (mailbox, mut threads) = (Arc::new(Mailbox::new(rank, outboxes, timeouts)), Vec::new());
     for (peer, (stream, queue)) in streams.into_iter().zip(queues).enumerate() {
         let Some(stream) = stream.map(Arc::new) else {
             continue;
         };
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(timeouts.silence))?;
-        let (post, incoming) = (post.clone(), stream.clone());
-        threads.push(Builder::new().spawn(move || listen(&post, peer, &incoming))?);
+        let (mailbox, incoming) = (mailbox.clone(), stream.clone());
+        threads.push(Builder::new().spawn(move || listen(&mailbox, peer, &incoming))?);
         // The reader sees a broken connection too, and reports it.
         threads.push(Builder::new().spawn(move || drop(speak(&stream, &queue, timeouts)))?);
     }
-    Ok((post, threads))
+    Ok((mailbox, threads))
 }
 
 fn speak(stream: &TcpStream, queue: &Receiver<(usize, Frame)>, limits: Timeouts) -> io::Result<()> {
@@ -59,23 +59,23 @@ fn speak(stream: &TcpStream, queue: &Receiver<(usize, Frame)>, limits: Timeouts)
     }
 }
 
-fn listen(post: &Post, peer: usize, stream: &TcpStream) {
-    let Err(error) = deliver(post, peer, stream) else {
+fn listen(mailbox: &Mailbox, peer: usize, stream: &TcpStream) {
+    let Err(error) = deliver(mailbox, peer, stream) else {
         // Answering lets both sides close with nothing unread, which would reset the connection.
-        return post.send(peer, Frame::Goodbye);
+        return mailbox.send(peer, Frame::Goodbye);
     };
     let reason = match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::TimedOut => {
-            format!("stopped answering for {:?}", post.timeouts.silence)
+            format!("stopped answering for {:?}", mailbox.timeouts.silence)
         }
         ErrorKind::InvalidData => "sent a frame that this release cannot read".into(),
         _ => "died, or its connection broke".into(),
     };
-    post.fail(peer, reason);
+    mailbox.fail(peer, reason);
     let _ = stream.shutdown(Shutdown::Both);
 }
 
-fn deliver(post: &Post, peer: usize, stream: &TcpStream) -> io::Result<()> {
+fn deliver(mailbox: &Mailbox, peer: usize, stream: &TcpStream) -> io::Result<()> {
     let mut input = BufReader::new(stream);
     loop {
         let frame = match read_frame(&mut input, u64::MAX)? {
@@ -87,9 +87,9 @@ fn deliver(post: &Post, peer: usize, stream: &TcpStream) -> io::Result<()> {
             ([kind, tag], bytes) => (Channel::ALL.get(usize::from(kind)))
                 .map(|&channel| Frame::Message(channel, tag, bytes)),
         };
-        post.accept(peer, frame.ok_or(ErrorKind::InvalidData)?);
+        mailbox.accept(peer, frame.ok_or(ErrorKind::InvalidData)?);
     }
-    post.accept(peer, Frame::Goodbye);
+    mailbox.accept(peer, Frame::Goodbye);
     Ok(())
 }
 

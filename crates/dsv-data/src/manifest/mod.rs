@@ -3,15 +3,15 @@
 mod columns;
 mod duration;
 mod json;
-mod shelf;
 mod table;
+mod videos;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 pub use columns::Columns;
 use columns::{Role, Roles};
-use shelf::Shelf;
+use videos::VideoIndex;
 
 use crate::files::split_video_name;
 use crate::subset::Chooser;
@@ -57,9 +57,9 @@ impl Manifest {
     }
 
     pub fn scan(&self, chooser: &mut Chooser) -> Result<(), Error> {
-        let shelf = Shelf::new(&self.path, self.videos.as_deref());
+        let videos = VideoIndex::new(&self.path, self.videos.as_deref());
         let visit: &mut Visit = &mut |line, row| match row {
-            Ok(row) => consider(line, row, &shelf, chooser),
+            Ok(row) => consider(line, row, &videos, chooser),
             Err(problem) => chooser.skip(&format!("line {line}"), bad_row(line, &problem)),
         };
         match &self.syntax {
@@ -73,7 +73,12 @@ fn bad_row(line: u64, problem: &str) -> ClipError {
     ClipError::BadRow(format!("line {line} {problem}"))
 }
 
-fn consider(line: u64, row: &dyn Row, shelf: &Shelf, chooser: &mut Chooser) -> Result<(), Error> {
+fn consider(
+    line: u64,
+    row: &dyn Row,
+    videos: &VideoIndex,
+    chooser: &mut Chooser,
+) -> Result<(), Error> {
     let name = row.get(Role::Video);
     let name = plain_number(name.trim()).replace('\\', "/");
     let name = name.trim_start_matches("./");
@@ -97,7 +102,7 @@ fn consider(line: u64, row: &dyn Row, shelf: &Shelf, chooser: &mut Chooser) -> R
                 "holds a URL; download the video and give its path",
             ));
         }
-        match shelf.find(name, plain_number(row.get(Role::Folder).trim())) {
+        match videos.find(name, plain_number(row.get(Role::Folder).trim())) {
             Err(ClipError::NoFile(_)) if is_reformatted(name) => Err(bad_row(
                 line,
                 "has an id that a spreadsheet reformatted; save that column as text",

@@ -13,7 +13,7 @@ use dsv_kernels::layers::backward_from;
 use crate::Error;
 use crate::batch::Batch;
 use crate::parameters::{gradients, take_gradient, values};
-use crate::ranks::Holding;
+use crate::ranks::WeightSharding;
 
 /// The inputs of one part, cut off from whatever computed them.
 struct Leaves {
@@ -89,7 +89,7 @@ impl Sums {
 
 pub(crate) struct Pass<'a> {
     pub model: &'a Dit,
-    pub holding: &'a Holding,
+    pub sharding: &'a WeightSharding,
     /// The weight of this batch's tokens in the step's mean.
     pub share: f32,
     pub rope: &'a Rope,
@@ -109,11 +109,11 @@ impl Pass<'_> {
     pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<Tensor<1>, Error> {
         let layers = self.model.blocks().len();
         let block = |index: usize| {
-            self.holding
+            self.sharding
                 .whole(self.model, |model| &model.blocks()[index])
         };
         let embedding_trains = !values(self.model.embedding()).is_empty();
-        let embedding = self.holding.whole(self.model, Dit::embedding).train();
+        let embedding = self.sharding.whole(self.model, Dit::embedding).train();
         let (noisy, text) = (
             batch.noisy.clone().autodiff(),
             batch.text.clone().autodiff(),
@@ -146,12 +146,18 @@ impl Pass<'_> {
 
         let mut totals = [None, None, None];
         let (loss, mut upstream) = {
-            let (head, leaves) = (self.holding.whole(self.model, Dit::head).train(), leaves(x));
+            let (head, leaves) = (
+                self.sharding.whole(self.model, Dit::head).train(),
+                leaves(x),
+            );
             let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
             let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
             (self.turn)();
             let mut found = loss.backward();
-            sums.add(layers + 1, self.holding.keep(gradients(&head, &mut found))?);
+            sums.add(
+                layers + 1,
+                self.sharding.keep(gradients(&head, &mut found))?,
+            );
             (loss.inner(), leaves.pass_back(&mut found, &mut totals))
         };
         let earlier = sums.loss.take().into_iter();
@@ -168,7 +174,10 @@ impl Pass<'_> {
             };
             let mut found = backward_from(output, upstream);
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(index + 1, self.holding.keep(gradients(&block, &mut found))?);
+            sums.add(
+                index + 1,
+                self.sharding.keep(gradients(&block, &mut found))?,
+            );
         }
 
         if embedding_trains {
@@ -180,7 +189,7 @@ impl Pass<'_> {
                     Tensor::add,
                 )
                 .backward();
-            sums.add(0, self.holding.keep(gradients(&embedding, &mut found))?);
+            sums.add(0, self.sharding.keep(gradients(&embedding, &mut found))?);
         }
         Ok(loss)
     }

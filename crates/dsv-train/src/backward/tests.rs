@@ -43,8 +43,8 @@ fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
     (model, rope, batch)
 }
 
-fn alone() -> Holding {
-    Holding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None).unwrap()
+fn alone() -> WeightSharding {
+    WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None).unwrap()
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
         for kept_blocks in 0..=LAYERS {
             let pass = Pass {
                 model: &model,
-                holding: &alone(),
+                sharding: &alone(),
                 share: 1.0,
                 rope: &rope,
                 attention: &DenseAttention,
@@ -120,7 +120,7 @@ fn a_recomputed_block_selects_from_the_same_bits() {
     let [first, again] = [(); 2].map(|()| Recorded(&attention, RefCell::default()));
     let pass = Pass {
         model: &model,
-        holding: &alone(),
+        sharding: &alone(),
         share: 1.0,
         rope: &rope,
         attention: &first,

@@ -7,7 +7,7 @@ use dsv_dit::{Dit, DitConfig, PATCH, Preset};
 use dsv_weights::{Hub, Place, Weights};
 use serde_json::{Value, json};
 
-use crate::ranks::Holding;
+use crate::ranks::WeightSharding;
 use crate::{Error, Settings};
 
 const CLASS: &str = "WanTransformer3DModel";
@@ -173,12 +173,12 @@ impl Transformer {
         Ok(weights)
     }
 
-    pub fn load(&self, dit: &DitConfig, holding: &Holding) -> Result<Dit, Error> {
+    pub fn load(&self, dit: &DitConfig, sharding: &WeightSharding) -> Result<Dit, Error> {
         let weights = self.weights(dit)?;
         let read = |name: &str| {
             let array = weights.read(name).map_err(|error| error.to_string())?;
             Ok(TensorData::new(array.values, array.shape))
         };
-        Ok(holding.load(read)?)
+        Ok(sharding.load(read)?)
     }
 }

@@ -15,7 +15,7 @@ use dsv_weights::Hub;
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
 use crate::hub::with_hub;
-use crate::ranks::Holding;
+use crate::ranks::WeightSharding;
 use crate::run::Run;
 use crate::{Error, Event, Report, Settings};
 use diffusers::Transformer;
@@ -77,26 +77,26 @@ pub(crate) fn check(config: &Config, report: &mut Report) -> Result<(), Error> {
 pub(crate) fn first_model(
     config: &Config,
     attention: &mut SparseAttention,
-    holding: &Holding,
+    sharding: &WeightSharding,
     report: &mut Report,
 ) -> Result<Dit, Error> {
     let Some(name) = &config.model.base else {
-        return Ok(holding.random(config.seed)?);
+        return Ok(sharding.random(config.seed)?);
     };
     let (model, saved, source) = match Base::open(name, &Hub::from_env())? {
         Base::Run(run) => {
             let (theirs, checkpoint) =
                 (run.settings()?.resolve()?, run.trained_checkpoint(report)?);
             let model = match theirs.lora.is_on() {
-                true => merged(&checkpoint, &theirs, config.weights, holding)?,
-                false => checkpoint.model(&theirs, config.weights, holding)?,
+                true => merged(&checkpoint, &theirs, config.weights, sharding)?,
+                false => checkpoint.model(&theirs, config.weights, sharding)?,
             };
             let source = format!("step {} of {}", checkpoint.progress.step, name.display());
             let saved = Some(checkpoint.attention()?.tensors).filter(|it| !it.is_empty());
             (model, saved, source)
         }
         Base::Diffusers(transformer) => (
-            transformer.load(&config.dit(), holding)?,
+            transformer.load(&config.dit(), sharding)?,
             predictors::read(&transformer.place)?,
             name.display().to_string(),
         ),
@@ -119,12 +119,12 @@ fn merged(
     checkpoint: &Checkpoint,
     config: &Config,
     weights: Weights,
-    holding: &Holding,
+    sharding: &WeightSharding,
 ) -> Result<Dit, Error> {
-    let host = Holding::new(config.dit(), &Device::flex(), None)?;
+    let host = WeightSharding::new(config.dit(), &Device::flex(), None)?;
     let model = checkpoint.model(config, weights, &host)?.materialize();
     let mut merged: HashMap<_, _> = model.weights()?.into_iter().collect();
-    Ok(holding.load(|name| {
+    Ok(sharding.load(|name| {
         merged
             .remove(name)
             .ok_or_else(|| "it is missing".to_owned())

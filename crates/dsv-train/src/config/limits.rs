@@ -1,11 +1,9 @@
 //! The values that a config may hold.
 
-use dsv_dit::PATCH;
 use dsv_encoders::DctCodec;
 
 use super::Config;
 use crate::Error;
-use crate::encoders::orders;
 
 impl Config {
     pub(super) fn validate(&self) -> Result<(), Error> {
@@ -69,25 +67,8 @@ impl Config {
         self.dit().validate()?;
         self.attention.validate_for(self.model.layers)?;
         if self.codec.model.is_none() {
-            orders(
-                self,
-                &DctCodec::new(self.codec.factor, self.codec.channels)?,
-            )?;
+            self.token_orders(&DctCodec::new(self.codec.factor, self.codec.channels)?)?;
         }
         Ok(())
-    }
-
-    /// Refuses a size that tokens do not tile, and offers the nearest that they do.
-    pub fn check_size(&self) -> Result<(), Error> {
-        let (size, unit) = (self.data.size, self.codec.factor * PATCH);
-        let [frames, height, width] = size.dims();
-        if height % unit == 0 && width % unit == 0 {
-            return Ok(());
-        }
-        let [height, width] = [height, width].map(|side| ((side + unit / 2) / unit).max(1) * unit);
-        Err(Error::Config(format!(
-            "size {size} is impossible: height and width must be multiples of {unit}; \
-             try {frames}x{height}x{width}"
-        )))
     }
 }

@@ -2,13 +2,14 @@
 
 mod changes;
 mod defaults;
+mod inherited;
 mod limits;
 mod lora;
 mod mistakes;
 mod parallel;
-mod pretrained;
 mod recipe;
 mod settings;
+mod sizes;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use inherited::SHAPE;
 pub(crate) use lora::{Lora, Target};
 use parallel::Parallel;
 pub use settings::Settings;
@@ -206,7 +208,7 @@ impl Config {
     }
 
     /// A model's name that is no folder here is a hub id, and stays as it is.
-    fn with_absolute_models(mut self) -> Self {
+    pub fn with_absolute_models(mut self) -> Self {
         let names = [
             &mut self.model.base,
             &mut self.codec.model,

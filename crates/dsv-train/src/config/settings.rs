@@ -90,7 +90,7 @@ impl Settings {
         )
     }
 
-    pub(super) fn value(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
         let mut names = key.split('.');
         let top = self.0.get(names.next()?)?;
         names.try_fold(top, |value, name| value.get(name))
@@ -119,7 +119,7 @@ impl Settings {
     }
 
     /// Fills in the defaults, and checks keys and types but not ranges.
-    pub(super) fn complete(&self) -> Result<Config, Error> {
+    pub(crate) fn complete(&self) -> Result<Config, Error> {
         let known = Self::parse(toml::to_string(&defaults(self)?))?;
         let table = self.over(&known).0;
         table
@@ -132,7 +132,7 @@ impl Settings {
         format!("version = {VERSION}\n\n{}", self.0)
     }
 
-    pub(super) fn over(&self, under: &Self) -> Self {
+    pub(crate) fn over(&self, under: &Self) -> Self {
         let mut merged = under.clone();
         merge(&mut merged.0, self.0.clone());
         merged

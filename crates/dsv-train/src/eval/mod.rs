@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::batch::{Draw, HostBatch};
 use crate::device::read;
 use crate::network::Network;
-use crate::ranks::View;
+use crate::view::View;
 use crate::{Error, Ranks, Report, Settings, data};
 pub use samples::{SampleEvaluation, SampleQuality};
 

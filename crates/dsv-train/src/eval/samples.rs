@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::batch::Draw;
 use crate::hub::with_hub;
 use crate::network::Network;
-use crate::sample::{PROMPTS_AT_ONCE, Shot, Studio};
+use crate::sample::{Generated, PROMPTS_AT_ONCE, VideoSampler};
 use crate::{Error, Event, Ranks, Report};
 
 /// Samples of the held-out captions, beside those clips.
@@ -95,9 +95,9 @@ pub(super) fn measure(
     report: &mut Report,
 ) -> Result<Option<SampleEvaluation>, Error> {
     let (config, encoders) = (&network.config, &network.encoders);
-    let mut studios = vec![Studio::new(network, &network.model, ranks)?];
+    let mut studios = vec![VideoSampler::new(network, &network.model, ranks)?];
     if network.is_sparse() {
-        studios.push(Studio::new(network, &network.model, ranks)?);
+        studios.push(VideoSampler::new(network, &network.model, ranks)?);
         studios[1].attention = network.attention.dense();
     }
     let (total, mut real) = (config.eval.samples, Set::default());
@@ -109,8 +109,9 @@ pub(super) fn measure(
         for ((at, draw), text) in chunk.iter().zip(studios[0].embed(&captions)?) {
             let (size, seed) = (draw.size(encoders), config.sample.seed + *at as u64);
             let mut videos = Vec::new();
-            for (studio, set) in studios.iter().zip(&mut sets) {
-                let Shot { video, seconds } = studio.shoot(text.clone(), size, seed, &mut drop)?;
+            for (sampler, set) in studios.iter().zip(&mut sets) {
+                let Generated { video, seconds } =
+                    sampler.generate(text.clone(), size, seed, &mut drop)?;
                 set.seconds.push(seconds);
                 if let Some((video, features)) = video.zip(features) {
                     set.add(&video, features)?;

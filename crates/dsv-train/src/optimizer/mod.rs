@@ -13,7 +13,6 @@ use dsv_kernels::layers::{AdamWState, AdamWStep, MuonStep};
 
 use crate::Error;
 use crate::config::{OptimizerKind, Train};
-use crate::network::Network;
 use crate::parameters::{update, values, with_values};
 use crate::schedule::ema_decay;
 
@@ -47,22 +46,11 @@ impl OptimizerKind {
     pub fn matrix(self, weight: &Weight) -> Option<[usize; 2]> {
         muon::matrix(weight).filter(|_| self == Self::Muon)
     }
-}
 
-/// The parameters that train, in the optimiser's order and with their whole shapes.
-pub(crate) fn trained(network: &Network) -> Result<Vec<Weight>, Error> {
-    let whole = network.holding.whole(&network.model, |all| all);
-    Ok(whole
-        .lazy_weights()?
-        .into_iter()
-        .filter(Weight::trains)
-        .collect())
-}
-
-/// The [`Optimizer::matrices`] of a network.
-pub(crate) fn matrices(network: &Network) -> Result<Vec<Option<[usize; 2]>>, Error> {
-    let kind = network.config.train.optimizer;
-    Ok(trained(network)?.iter().map(|it| kind.matrix(it)).collect())
+    /// The [`Optimizer::matrices`] for the parameters that train.
+    pub fn matrices(self, trained: &[Weight]) -> Vec<Option<[usize; 2]>> {
+        trained.iter().map(|weight| self.matrix(weight)).collect()
+    }
 }
 
 /// Each tensor of `list`, to be taken out once.

@@ -1,7 +1,6 @@
 //! The processes that share a job. Rank 0 leads: it alone writes files and speaks to the user.
 
-mod holding;
-mod view;
+mod sharding;
 
 use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -13,11 +12,10 @@ use dsv_comm::{Group, Launch, Timeouts, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use holding::Holding;
-pub(crate) use view::View;
+pub(crate) use sharding::WeightSharding;
 
 use crate::config::Config;
-use crate::device::Found;
+use crate::device::ComputeDevice;
 use crate::{DeviceChoice, Error};
 
 /// How often rank 0 says that it is still at work while the others wait for it.
@@ -135,6 +133,11 @@ impl Ranks {
         all.iter().map(parse).collect()
     }
 
+    /// Whether `flag` is set on any rank.
+    pub(crate) fn any(&self, flag: bool) -> Result<bool, Error> {
+        Ok(self.gather(flag)?.contains(&true))
+    }
+
     /// Each tensor's sum over the ranks, in one exchange.
     pub(crate) fn sum(&self, tensors: Vec<Tensor<1>>) -> Result<Vec<Tensor<1>>, Error> {
         let Some(group) = self.group().filter(|_| !tensors.is_empty()) else {
@@ -152,7 +155,7 @@ impl Ranks {
     }
 
     /// Opens this rank's device, once all ranks have the same settings.
-    pub(crate) fn open(&self, config: &Config) -> Result<Found, Error> {
+    pub(crate) fn open(&self, config: &Config) -> Result<ComputeDevice, Error> {
         config.parallel.check(config, self.count())?;
         let Some(world) = &self.world else {
             return config.device.open(0);
@@ -160,12 +163,13 @@ impl Ranks {
         let version = env!("CARGO_PKG_VERSION");
         let (saved, parallel) = (config.to_toml()?, &config.parallel);
         self.agree(&format!("dsv {version}\n{saved}{parallel:#?}"))?;
-        let mut found = config.device.open(self.local)?;
-        self.agree(&format!("device = {:?}", found.kind))?;
-        found.sharers = world.sharers(&found.device)?;
-        if let (DeviceChoice::Cuda, Some(transport)) = (found.kind, parallel.transport.on_cuda()) {
-            world.use_cuda(&found.device, transport)?;
+        let mut compute = config.device.open(self.local)?;
+        self.agree(&format!("device = {:?}", compute.kind))?;
+        compute.sharers = world.sharers(&compute.device)?;
+        if let (DeviceChoice::Cuda, Some(transport)) = (compute.kind, parallel.transport.on_cuda())
+        {
+            world.use_cuda(&compute.device, transport)?;
         }
-        Ok(found)
+        Ok(compute)
     }
 }

@@ -3,13 +3,12 @@
 use std::fs;
 
 use dsv_data::{Dataset, Example, VideoFile};
-use dsv_dit::Dit;
 use serde_json::json;
 
 use super::{Records, VERSION, keys, write_json};
-use crate::network::Network;
 use crate::run::{KEYS, Run, SAMPLE, SAMPLES};
-use crate::sample::Studio;
+use crate::sample::VideoSampler;
+use crate::step::TrainState;
 use crate::{Error, Event, Ranks, Report};
 
 /// Captions that are sampled when the config names no prompt.
@@ -35,15 +34,17 @@ impl<'a> Gallery<'a> {
         }
     }
 
-    /// All ranks take part. Rank 0, which has the `records`, writes the samples of `step`, and
+    /// All ranks take part. Rank 0, which has the `records`, writes the samples of the step just done, and
     /// replaces `sample.gif` and `keys.json`.
     pub fn add(
         &self,
-        step: u64,
-        (network, model): (&Network, &Dit),
+        state: &TrainState,
         mut records: Option<&mut Records>,
         report: &mut Report,
     ) -> Result<(), Error> {
+        let step = state.progress.step;
+        let network = &state.network;
+        let model = &state.eval_model();
         let config = &network.config.sample;
         let captions = self.examples.iter().take(DEFAULT_PROMPTS);
         let prompts = match config.prompts.is_empty() {
@@ -51,10 +52,12 @@ impl<'a> Gallery<'a> {
             false => Vec::from_iter(config.prompts.iter().map(String::as_str)),
         };
         let folder = self.run.file(SAMPLES).join(format!("step-{step:08}"));
-        let (studio, mut index) = (Studio::new(network, model, self.ranks)?, Vec::new());
-        for (at, (prompt, text)) in prompts.iter().zip(studio.embed(&prompts)?).enumerate() {
-            let shot = studio.shoot(text, studio.usual_size()?, config.seed + at as u64, report)?;
-            let Some((video, records)) = shot.video.zip(records.as_deref_mut()) else {
+        let sampler = VideoSampler::new(network, model, self.ranks)?;
+        let mut index = Vec::new();
+        for (at, (prompt, text)) in prompts.iter().zip(sampler.embed(&prompts)?).enumerate() {
+            let generated =
+                sampler.generate(text, sampler.usual_size()?, config.seed + at as u64, report)?;
+            let Some((video, records)) = generated.video.zip(records.as_deref_mut()) else {
                 continue;
             };
             let name = format!("{at:02}.gif");

@@ -8,7 +8,7 @@ use dsv_data::VideoFile;
 use dsv_random::Key;
 use serde_json::{Value, json};
 
-use super::{PROMPTS_AT_ONCE, Studio, load};
+use super::{PROMPTS_AT_ONCE, VideoSampler, load};
 use crate::{Error, Event, Ranks, Report, Settings};
 
 const VERSION: u32 = 1;
@@ -119,12 +119,12 @@ pub fn sample_prompts(
             missing.extend((0..total).filter(|&at| !out.join(name(at)).exists()));
         }
         let missing = ranks.gather(missing)?.swap_remove(0);
-        let studio = Studio::new(&network, &network.model, ranks)?;
-        let (size, mut done) = (studio.usual_size()?, total - missing.len());
+        let sampler = VideoSampler::new(&network, &network.model, ranks)?;
+        let (size, mut done) = (sampler.usual_size()?, total - missing.len());
         for chunk in missing.chunks(PROMPTS_AT_ONCE) {
-            let texts = studio.embed(&Vec::from_iter(chunk.iter().map(|&at| prompt(at))))?;
+            let texts = sampler.embed(&Vec::from_iter(chunk.iter().map(|&at| prompt(at))))?;
             for (&at, text) in chunk.iter().zip(texts) {
-                if let Some(video) = studio.shoot(text, size, seed(at), &mut drop)?.video {
+                if let Some(video) = sampler.generate(text, size, seed(at), &mut drop)?.video {
                     VideoFile::new(&out.join(name(at)))?.write(&video)?;
                 }
                 done += 1;

@@ -18,7 +18,7 @@ pub use folder::{Takes, sample_prompts};
 pub(crate) const PROMPTS_AT_ONCE: usize = 16;
 
 /// Samples one model. All ranks take part.
-pub(crate) struct Studio<'a> {
+pub(crate) struct VideoSampler<'a> {
     network: &'a Network,
     model: &'a Dit,
     ranks: &'a Ranks,
@@ -27,14 +27,14 @@ pub(crate) struct Studio<'a> {
     empty: Vec<f32>,
 }
 
-pub(crate) struct Shot {
+pub(crate) struct Generated {
     /// Only rank 0 gets it.
     pub video: Option<Video>,
     /// The sampler's time, without decoding.
     pub seconds: f32,
 }
 
-impl<'a> Studio<'a> {
+impl<'a> VideoSampler<'a> {
     pub fn new(network: &'a Network, model: &'a Dit, ranks: &'a Ranks) -> Result<Self, Error> {
         Ok(Self {
             network,
@@ -60,13 +60,13 @@ impl<'a> Studio<'a> {
         texts
     }
 
-    pub fn shoot(
+    pub fn generate(
         &self,
         text: Vec<f32>,
         size: Size,
         seed: u64,
         report: &mut Report,
-    ) -> Result<Shot, Error> {
+    ) -> Result<Generated, Error> {
         let (network, started) = (self.network, Instant::now());
         let (config, encoders) = (&network.config, &network.encoders);
         let text = [text, self.empty.clone()];
@@ -91,7 +91,7 @@ impl<'a> Studio<'a> {
             encoders.unload();
             video = Some(Video::new(Format::new(size, config.data.fps)?, rgb)?);
         }
-        Ok(Shot { video, seconds })
+        Ok(Generated { video, seconds })
     }
 }
 
@@ -123,14 +123,14 @@ pub fn sample(
     ranks.run(|| {
         let file = ranks.leads().then(|| VideoFile::new(out)).transpose()?;
         let (network, _) = load(run, settings, ranks, report)?;
-        let studio = Studio::new(&network, &network.model, ranks)?;
+        let sampler = VideoSampler::new(&network, &network.model, ranks)?;
         let (text, seed) = (
-            studio.embed(&[prompt])?.remove(0),
+            sampler.embed(&[prompt])?.remove(0),
             network.config.sample.seed,
         );
-        let shot = studio.shoot(text, studio.usual_size()?, seed, report)?;
+        let generated = sampler.generate(text, sampler.usual_size()?, seed, report)?;
         Ok(file
-            .zip(shot.video)
+            .zip(generated.video)
             .map_or(Ok(()), |(file, video)| file.write(&video))?)
     })
 }

@@ -38,8 +38,8 @@ impl Memory {
 fn connected() -> (Pipe, Pipe, Memory, Vec<World>) {
     let worlds = World::threads(2, Timeouts::default()).unwrap();
     let memory = Memory(Arc::new(Mutex::new(vec![0; 21])));
-    let producer = Pipe::producer(worlds[0].post().clone(), 1, WINDOW, memory.clone());
-    let consumer = Pipe::consumer(worlds[1].post().clone(), 0, WINDOW, memory.clone());
+    let producer = Pipe::producer(worlds[0].mailbox().clone(), 1, WINDOW, memory.clone());
+    let consumer = Pipe::consumer(worlds[1].mailbox().clone(), 0, WINDOW, memory.clone());
     (producer, consumer, memory, worlds)
 }
 

@@ -45,7 +45,7 @@ struct State {
     failure: Option<Error>,
 }
 
-pub(crate) struct Post {
+pub(crate) struct Mailbox {
     pub rank: usize,
     pub timeouts: Timeouts,
     /// For each rank; a frame goes with its sender.
@@ -60,7 +60,7 @@ fn next(counts: &mut HashMap<(usize, Channel), u64>, peer: usize, channel: Chann
     Ticket(peer, channel, *count)
 }
 
-impl Post {
+impl Mailbox {
     pub fn new(rank: usize, outboxes: Vec<Sender<(usize, Frame)>>, timeouts: Timeouts) -> Self {
         Self {
             rank,

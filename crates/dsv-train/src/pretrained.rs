@@ -4,65 +4,18 @@
 use std::path::PathBuf;
 
 use burn::tensor::Device;
-use dsv_attention::Mode;
 use dsv_data::Size;
 use dsv_encoders::{TextEncoder, VideoCodec};
 use dsv_weights::Hub;
 use toml::Value;
 
-use super::{Config, Settings};
 use crate::base::Base;
-use crate::encoders::{autoencoder, orders, text_model};
+use crate::config::{Config, SHAPE, Settings};
+use crate::encoders::{autoencoder, text_model};
 use crate::hub::with_hub;
 use crate::{Error, Report};
 
-/// What gives weights their shape.
-const SHAPE: [&str; 7] = [
-    "model.layers",
-    "model.heads",
-    "model.head_dim",
-    "model.ffn_dim",
-    "codec.factor",
-    "codec.channels",
-    "text.dim",
-];
-
-/// What else a run takes from the one that it starts from, unless it says otherwise.
-const INHERITED: [&str; 7] = [
-    "model.preset",
-    "codec.model",
-    "text.model",
-    "text.tokens",
-    "data.size",
-    "data.fps",
-    "train.shift",
-];
-
-/// What weights that were trained sparse have grown used to.
-const SELECTION: [&str; 6] = [
-    "attention.selector",
-    "attention.near",
-    "attention.tail",
-    "attention.group",
-    "attention.unit",
-    "attention.mean_density",
-];
-
 impl Settings {
-    /// Those that a run started from these weights takes over.
-    pub(crate) fn heritage(&self) -> Result<Self, Error> {
-        let mut heritage = Self::default();
-        let sparse = self.get::<Mode>("attention.mode")?.unwrap_or_default() == Mode::Dsv;
-        let selection = SELECTION.iter().filter(|_| sparse);
-        // The preset goes first, since setting it clears the model's sizes.
-        for key in INHERITED.iter().chain(&SHAPE).chain(selection) {
-            if let Some(value) = self.value(key) {
-                heritage.set(key, value)?;
-            }
-        }
-        Ok(heritage)
-    }
-
     /// The config of a new run.
     pub(crate) fn resolve_new(&self, report: &mut Report) -> Result<Config, Error> {
         with_hub(report, |hub| self.inspect(hub, true))
@@ -118,7 +71,7 @@ impl Settings {
             }
         }
         let config = settings.resolve()?.with_absolute_models();
-        codec.map(|codec| orders(&config, &codec)).transpose()?;
+        codec.map(|codec| config.token_orders(&codec)).transpose()?;
         Ok(config)
     }
 }

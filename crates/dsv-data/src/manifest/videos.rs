@@ -8,7 +8,7 @@ use crate::ClipError;
 use crate::clip::Origin;
 use crate::files::split_video_name;
 
-pub(super) struct Shelf {
+pub(super) struct VideoIndex {
     /// The manifest's own folder.
     beside: PathBuf,
     videos: PathBuf,
@@ -17,7 +17,7 @@ pub(super) struct Shelf {
     index: OnceCell<Index>,
 }
 
-impl Shelf {
+impl VideoIndex {
     pub fn new(manifest: &Path, videos: Option<&Path>) -> Self {
         let beside = manifest.with_file_name("");
         let usual = || {

@@ -88,7 +88,7 @@ impl View<'_> {
     ) -> Result<Tensor<3>, dsv_dit::Error> {
         let inputs = (tokens.cast(self.network.dtype), times, text);
         self.network
-            .holding
+            .sharding
             .forward(model, inputs, &self.rope, &self.watched(watch))
     }
 

@@ -13,7 +13,7 @@ use dsv_dit::{Dit, DitConfig, Rope, SelfAttention, Weight};
 use crate::Error;
 use crate::parameters::values;
 
-pub(crate) struct Holding {
+pub(crate) struct WeightSharding {
     dit: DitConfig,
     pub device: Device,
     /// The ranks that share the parameters out, and a model that has only their shapes.
@@ -55,7 +55,13 @@ impl ModuleMapper for Gathered<'_> {
     }
 }
 
-impl Holding {
+impl WeightSharding {
+    /// The parameters that train, in the optimiser's order and with their whole shapes.
+    pub fn trained(&self, model: &Dit) -> Result<Vec<Weight>, Error> {
+        let all = self.whole(model, |all| all).lazy_weights()?;
+        Ok(all.into_iter().filter(Weight::trains).collect())
+    }
+
     pub fn new(dit: DitConfig, device: &Device, shards: Option<&Group>) -> Result<Self, Error> {
         let skeleton = Dit::skeleton(&dit, device)?;
         Ok(Self {
