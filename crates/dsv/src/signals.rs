@@ -27,7 +27,7 @@ impl Signals {
 
     pub fn follow(&self, event: &Event) {
         match event {
-            Event::Training { .. } => self.training.store(true, SeqCst),
+            Event::Training { .. } | Event::Step { .. } => self.training.store(true, SeqCst),
             Event::Sampling { .. } => self.training.store(false, SeqCst),
             _ => {}
         }

@@ -96,6 +96,21 @@ fn a_signal_saves_the_step_and_a_second_process_is_refused() {
 }
 
 #[test]
+fn a_signal_still_saves_after_the_run_has_sampled() {
+    let folder = Folder::new();
+    let mut running = folder.start(&format!("{} --set sample.every=60", train("run", ENDLESS)));
+    running.until(|_| folder.steps_logged("run") > 61);
+    running.signal("TERM");
+    assert_eq!(running.wait().code(), Some(143));
+    let steps = folder.steps_logged("run");
+    assert!(
+        folder.checkpoint("run", steps).exists(),
+        "{}",
+        running.log()
+    );
+}
+
+#[test]
 fn a_second_signal_ends_at_once() {
     let folder = Folder::new();
     // The evaluation after the first step would take many minutes.
