@@ -8,28 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::Error;
-use wire::Message;
+use wire::{Event, Image, SessionLog, Summary, Value};
 
 const PREFIX: &str = "events.out.tfevents.";
 
-// Field numbers from TensorBoard's `event.proto` and `summary.proto`.
-const EVENT_WALL_TIME: u64 = 1;
-const EVENT_STEP: u64 = 2;
-const EVENT_FILE_VERSION: u64 = 3;
-const EVENT_SUMMARY: u64 = 5;
-const EVENT_SESSION_LOG: u64 = 7;
-const SESSION_STATUS: u64 = 1;
-const SUMMARY_VALUE: u64 = 1;
-const VALUE_TAG: u64 = 1;
-const VALUE_SCALAR: u64 = 2;
-const VALUE_IMAGE: u64 = 4;
-const IMAGE_HEIGHT: u64 = 1;
-const IMAGE_WIDTH: u64 = 2;
-const IMAGE_COLORSPACE: u64 = 3;
-const IMAGE_BYTES: u64 = 4;
-
-const STATUS_START: u64 = 1;
-const COLORSPACE_RGB: u64 = 3;
+const STATUS_START: u32 = 1;
+const COLORSPACE_RGB: u32 = 3;
 
 /// One TensorBoard event file. Each call is one write, with no buffer and no wait for the disk.
 #[derive(Debug)]
@@ -45,31 +29,47 @@ impl Board {
     /// older files hold for that step and later ones.
     pub fn open(folder: &Path, first_step: u64) -> Result<Self, Error> {
         let mut board = Self::create(folder).map_err(|error| Error::unwritable(folder, error))?;
-        board.write(event(0).bytes(EVENT_FILE_VERSION, b"brain.Event:2"))?;
+        board.write(Event {
+            file_version: Some("brain.Event:2".to_owned()),
+            ..event(0)
+        })?;
         // A new run needs this too: TensorBoard takes only the second start for a restart.
-        let start = Message::default().integer(SESSION_STATUS, STATUS_START);
-        board.write(event(first_step).message(EVENT_SESSION_LOG, start))?;
+        let session_log = Some(SessionLog {
+            status: STATUS_START,
+        });
+        board.write(Event {
+            session_log,
+            ..event(first_step)
+        })?;
         Ok(board)
     }
 
     /// Logs a number under each tag.
     pub fn scalars(&mut self, step: u64, values: &[(&str, f32)]) -> Result<(), Error> {
-        let values = values
-            .iter()
-            .map(|&(tag, value)| tagged(tag).float(VALUE_SCALAR, value));
-        self.write_summary(step, values)
+        let value = |&(tag, scalar): &(&str, f32)| Value {
+            tag: tag.to_owned(),
+            scalar: Some(scalar),
+            image: None,
+        };
+        self.write_summary(step, values.iter().map(value).collect())
     }
 
     /// Logs the bytes of a GIF file, which TensorBoard plays among its images.
     pub fn gif(&mut self, step: u64, tag: &str, gif: &[u8]) -> Result<(), Error> {
         let [width, height] = crate::picture::gif_size(gif)
             .ok_or_else(|| Error::Invalid(format!("the picture for `{tag}` is not a GIF")))?;
-        let image = Message::default()
-            .integer(IMAGE_HEIGHT, height.into())
-            .integer(IMAGE_WIDTH, width.into())
-            .integer(IMAGE_COLORSPACE, COLORSPACE_RGB)
-            .bytes(IMAGE_BYTES, gif);
-        self.write_summary(step, [tagged(tag).message(VALUE_IMAGE, image)])
+        let image = Image {
+            height: height.into(),
+            width: width.into(),
+            colorspace: COLORSPACE_RGB,
+            encoded: gif.to_vec(),
+        };
+        let value = Value {
+            tag: tag.to_owned(),
+            scalar: None,
+            image: Some(image),
+        };
+        self.write_summary(step, vec![value])
     }
 
     /// TensorBoard reads files in the order of their names. So a name's time is later than that of
@@ -87,17 +87,15 @@ impl Board {
         Ok(Self { file, path })
     }
 
-    fn write_summary(
-        &mut self,
-        step: u64,
-        values: impl IntoIterator<Item = Message>,
-    ) -> Result<(), Error> {
-        let add = |summary: Message, value| summary.message(SUMMARY_VALUE, value);
-        let summary = values.into_iter().fold(Message::default(), add);
-        self.write(event(step).message(EVENT_SUMMARY, summary))
+    fn write_summary(&mut self, step: u64, values: Vec<Value>) -> Result<(), Error> {
+        let summary = Some(Summary { values });
+        self.write(Event {
+            summary,
+            ..event(step)
+        })
     }
 
-    fn write(&mut self, event: Message) -> Result<(), Error> {
+    fn write(&mut self, event: Event) -> Result<(), Error> {
         let written = self.file.write_all(&event.record());
         written.map_err(|error| Error::unwritable(&self.path, error))
     }
@@ -111,15 +109,10 @@ fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-fn event(step: u64) -> Message {
-    let event = Message::default().double(EVENT_WALL_TIME, now().as_secs_f64());
-    // A field that holds its default is not written.
-    match step {
-        0 => event,
-        _ => event.integer(EVENT_STEP, step),
+fn event(step: u64) -> Event {
+    Event {
+        wall_time: now().as_secs_f64(),
+        step,
+        ..Event::default()
     }
-}
-
-fn tagged(tag: &str) -> Message {
-    Message::default().bytes(VALUE_TAG, tag.as_bytes())
 }

@@ -1,63 +1,62 @@
-//! The bytes of an event file: protocol buffer messages, each framed as a TFRecord.
+//! The bytes of an event file: protocol buffer messages, each framed as a TFRecord. The messages
+//! hold the fields of TensorBoard's `event.proto` and `summary.proto` that are written here.
 
-/// A protocol buffer message. Each method appends one field, given its number.
-#[derive(Default)]
-pub struct Message(Vec<u8>);
+use prost::Message;
 
-/// How a field's value is laid out.
-enum WireType {
-    Varint = 0,
-    EightBytes = 1,
-    Delimited = 2,
-    FourBytes = 5,
+#[derive(Clone, Message)]
+pub struct Event {
+    #[prost(double, tag = "1")]
+    pub wall_time: f64,
+    #[prost(uint64, tag = "2")]
+    pub step: u64,
+    #[prost(string, optional, tag = "3")]
+    pub file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    pub summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    pub session_log: Option<SessionLog>,
 }
 
-impl Message {
-    pub fn integer(self, field: u64, value: u64) -> Self {
-        self.key(field, WireType::Varint).varint(value)
-    }
+#[derive(Clone, Message)]
+pub struct SessionLog {
+    #[prost(uint32, tag = "1")]
+    pub status: u32,
+}
 
-    pub fn double(self, field: u64, value: f64) -> Self {
-        self.key(field, WireType::EightBytes)
-            .raw(&value.to_le_bytes())
-    }
+#[derive(Clone, Message)]
+pub struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    pub values: Vec<Value>,
+}
 
-    pub fn float(self, field: u64, value: f32) -> Self {
-        self.key(field, WireType::FourBytes)
-            .raw(&value.to_le_bytes())
-    }
+#[derive(Clone, Message)]
+pub struct Value {
+    #[prost(string, tag = "1")]
+    pub tag: String,
+    #[prost(float, optional, tag = "2")]
+    pub scalar: Option<f32>,
+    #[prost(message, optional, tag = "4")]
+    pub image: Option<Image>,
+}
 
-    pub fn bytes(self, field: u64, value: &[u8]) -> Self {
-        self.key(field, WireType::Delimited)
-            .varint(value.len() as u64)
-            .raw(value)
-    }
+#[derive(Clone, Message)]
+pub struct Image {
+    #[prost(uint32, tag = "1")]
+    pub height: u32,
+    #[prost(uint32, tag = "2")]
+    pub width: u32,
+    #[prost(uint32, tag = "3")]
+    pub colorspace: u32,
+    #[prost(bytes = "vec", tag = "4")]
+    pub encoded: Vec<u8>,
+}
 
-    pub fn message(self, field: u64, value: Self) -> Self {
-        self.bytes(field, &value.0)
-    }
-
+impl Event {
     /// The message's length and then its bytes, each followed by a checksum.
     pub fn record(&self) -> Vec<u8> {
-        let length = (self.0.len() as u64).to_le_bytes();
-        [&length[..], &checksum(&length), &self.0, &checksum(&self.0)].concat()
-    }
-
-    fn key(self, field: u64, wire_type: WireType) -> Self {
-        self.varint(field << 3 | wire_type as u64)
-    }
-
-    fn varint(mut self, mut value: u64) -> Self {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.raw(&[value as u8])
-    }
-
-    fn raw(mut self, bytes: &[u8]) -> Self {
-        self.0.extend_from_slice(bytes);
-        self
+        let bytes = self.encode_to_vec();
+        let length = (bytes.len() as u64).to_le_bytes();
+        [&length[..], &checksum(&length), &bytes, &checksum(&bytes)].concat()
     }
 }
 

@@ -20,19 +20,17 @@ pub(super) fn bad_value(key: &str, message: &str) -> Error {
 }
 
 /// `known` holds the keys that have defaults, so that one in the wrong table can be placed.
-pub(super) fn explain(error: &toml::de::Error, known: &Table) -> Error {
-    // The error shows where it arose only in its text, which ends "in `train.steps`".
-    let text = error.to_string();
-    let place = text
-        .rsplit_once("\nin `")
-        .map_or("", |(_, place)| place.trim_end().trim_end_matches('`'));
-    let Some(names) = error.message().strip_prefix("unknown field ") else {
-        return bad_value(place, error.message());
+pub(super) fn explain(error: &serde_path_to_error::Error<toml::de::Error>, known: &Table) -> Error {
+    let key = error.path().to_string();
+    let message = error.inner().message();
+    let Some(names) = message.strip_prefix("unknown field ") else {
+        return bad_value(&key, message);
     };
     // "`stepz`, expected one of `steps`, `batch`"
     let mut names = names.split('`').skip(1).step_by(2);
     let unknown = names.next().unwrap_or_default();
-    let mut candidates: Vec<String> = names.map(|name| join(place, name)).collect();
+    let table = key.strip_suffix(unknown).unwrap_or_default();
+    let mut candidates: Vec<String> = names.map(|name| format!("{table}{name}")).collect();
     collect_keys("", known, &mut candidates);
     let likeness = |key: &String| {
         strsim::jaro_winkler(
@@ -45,8 +43,7 @@ pub(super) fn explain(error: &toml::de::Error, known: &Table) -> Error {
         .min_by(|a, b| likeness(b).total_cmp(&likeness(a)));
     let nearest = nearest.map_or("", String::as_str);
     Error::Config(format!(
-        "unknown config key `{}`; did you mean `{nearest}`?",
-        join(place, unknown)
+        "unknown config key `{key}`; did you mean `{nearest}`?"
     ))
 }
 

@@ -122,8 +122,7 @@ impl Settings {
     pub(crate) fn complete(&self) -> Result<Config, Error> {
         let known = Self::parse(toml::to_string(&defaults(self)?))?;
         let table = self.over(&known).0;
-        table
-            .try_into()
+        serde_path_to_error::deserialize(Value::Table(table))
             .map_err(|error| mistakes::explain(&error, &known.0))
     }
 

@@ -1,10 +1,8 @@
 //! The Fréchet distance between two Gaussians.
 
-mod matrix;
-mod singular;
+use nalgebra::{DMatrix, RowDVector};
 
 use crate::Error;
-use matrix::Matrix;
 
 /// The Fréchet distance between Gaussians fitted to two sets of features, each `[rows, dim]`:
 /// |m_a - m_b|² + tr(C_a + C_b - 2 (C_a C_b)^½), with unbiased covariances. As in FID, no root of
@@ -21,16 +19,11 @@ pub fn frechet_distance(a: &[f32], b: &[f32], dim: usize) -> Result<f64, Error> 
     check("first", a, dim)?;
     check("second", b, dim)?;
     let (a, b) = (Gaussian::fit(a, dim), Gaussian::fit(b, dim));
-    let means: f64 = a
-        .mean
-        .iter()
-        .zip(&b.mean)
-        .map(|(a, b)| (a - b).powi(2))
-        .sum();
+    let means = (a.mean - b.mean).norm_squared();
     // With C = RᵀR, the eigenvalues of (C_a C_b)^½ are the singular values of R_a R_bᵀ. No root of
     // a rounding error is taken this way, so singular covariances lose no accuracy.
-    let shared = singular::sum(a.root.times_transposed(&b.root));
-    Ok((means + a.root.squared_norm() + b.root.squared_norm() - 2.0 * shared).max(0.0))
+    let shared = (&a.root * b.root.transpose()).singular_values().sum();
+    Ok((means + a.root.norm_squared() + b.root.norm_squared() - 2.0 * shared).max(0.0))
 }
 
 fn check(which: &str, features: &[f32], dim: usize) -> Result<(), Error> {
@@ -50,28 +43,19 @@ fn check(which: &str, features: &[f32], dim: usize) -> Result<(), Error> {
 }
 
 struct Gaussian {
-    mean: Vec<f64>,
+    mean: RowDVector<f64>,
     /// R, `[min(rows, dim), dim]`, where the covariance is RᵀR.
-    root: Matrix,
+    root: DMatrix<f64>,
 }
 
 impl Gaussian {
     fn fit(features: &[f32], dim: usize) -> Self {
         let rows = features.len() / dim;
-        let value = |row: usize, column: usize| f64::from(features[row * dim + column]);
-        let mean: Vec<f64> = (0..dim)
-            .map(|column| (0..rows).map(|row| value(row, column)).sum::<f64>() / rows as f64)
-            .collect();
-        let scale = ((rows - 1) as f64).sqrt();
-        let centred = |row: usize, column: usize| (value(row, column) - mean[column]) / scale;
-        let root = if rows <= dim {
-            Matrix::from_fn(rows, dim, centred)
-        } else {
-            // Reflections keep the inner products of the columns, and leave `dim` rows of them.
-            let mut columns = Matrix::from_fn(dim, rows, |column, row| centred(row, column));
-            (0..dim).for_each(|index| columns.clear_right_of(index, index));
-            Matrix::from_fn(dim, dim, |row, column| columns.at(column, row))
-        };
+        let mut centred =
+            DMatrix::from_row_iterator(rows, dim, features.iter().map(|&it| f64::from(it)));
+        let mean = centred.row_mean();
+        centred.row_iter_mut().for_each(|mut row| row -= &mean);
+        let root = centred.qr().unpack_r() / ((rows - 1) as f64).sqrt();
         Self { mean, root }
     }
 }
