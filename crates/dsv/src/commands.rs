@@ -7,13 +7,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::CommandFactory;
 use dsv_train::{Checks, Event, Ranks, Settings, Takes};
+use tracing::level_filters::LevelFilter;
 
 use crate::args::{Cli, Command, Sampling, set};
 use crate::check::check;
 use crate::console::Console;
 use crate::signals::Signals;
 
-pub fn run(command: Command) -> Result<ExitCode> {
+pub fn run(command: Command, level: LevelFilter) -> Result<ExitCode> {
     let count = match &command {
         Command::Train { ranks, .. } => Some(ranks.count),
         Command::Sample(Sampling { trained, .. }) | Command::Eval { trained, .. } => {
@@ -25,7 +26,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         .map(crate::ranks::start)
         .transpose()?
         .unwrap_or_default();
-    let mut console = Console::new();
+    let mut console = Console::new(level);
     let report = &mut |event| {
         if ranks.leads() {
             console.show(event);

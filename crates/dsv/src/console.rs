@@ -1,11 +1,14 @@
 //! Shows a job's events: a progress bar on a terminal, and plain lines in a log.
 
-use std::io::{IsTerminal, Write, stderr};
+use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
 use dsv_data::ClipError;
 use dsv_train::{Event, Metrics};
-use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{
+    FormattedDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle,
+};
+use tracing::level_filters::LevelFilter;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const MIB: u64 = 1 << 20;
@@ -13,6 +16,7 @@ const MIB: u64 = 1 << 20;
 const NAMED_SKIPS: u64 = 10;
 
 pub struct Console {
+    level: LevelFilter,
     bar: Option<ProgressBar>,
     last_line: Instant,
     stage: Option<u8>,
@@ -20,8 +24,9 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new() -> Self {
+    pub fn new(level: LevelFilter) -> Self {
         Self {
+            level,
             bar: None,
             last_line: Instant::now(),
             stage: None,
@@ -56,6 +61,9 @@ impl Console {
             }
             Event::Training { run, step, .. } => {
                 self.line(&format!("run {}, from step {step}", run.display()));
+                if let Err(error) = crate::logging::write_to(&run) {
+                    self.line(&format!("the run will have no log file: {error}"));
+                }
             }
             Event::Step { metrics, total, .. } => self.step(&metrics, total),
             Event::Sampling { done, total, .. } => {
@@ -65,7 +73,14 @@ impl Console {
         }
     }
 
+    fn is_verbose(&self) -> bool {
+        self.level > LevelFilter::INFO
+    }
+
     fn skip(&mut self, id: &str, reason: &ClipError) {
+        if self.is_verbose() {
+            return self.line(&format!("skipped {id}: {reason}"));
+        }
         // Rows without a file are the everyday case, so only their count is shown.
         if matches!(reason, ClipError::NoFile(_)) {
             return;
@@ -100,7 +115,7 @@ impl Console {
             *step,
             total,
             status,
-            new_stage || metrics.held_out_loss.is_some(),
+            new_stage || metrics.held_out_loss.is_some() || self.is_verbose(),
         );
     }
 
@@ -116,6 +131,9 @@ impl Console {
                 .with_prefix(task.to_owned())
                 .with_position(done)
                 .with_finish(ProgressFinish::AndClear);
+            if self.level < LevelFilter::INFO {
+                bar.set_draw_target(ProgressDrawTarget::hidden());
+            }
             bar.reset_eta();
             bar
         });
@@ -143,8 +161,7 @@ impl Console {
 
     fn line(&mut self, text: &str) {
         self.last_line = Instant::now();
-        // A closed log is no reason to stop training.
-        let write = || drop(writeln!(stderr(), "{text}"));
+        let write = || tracing::info!("{text}");
         match &self.bar {
             Some(bar) => bar.suspend(write),
             None => write(),

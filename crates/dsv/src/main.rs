@@ -5,6 +5,7 @@ mod check;
 mod commands;
 mod console;
 mod evaluation;
+mod logging;
 mod ranks;
 mod signals;
 
@@ -20,7 +21,10 @@ fn main() -> ExitCode {
         // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    commands::run(args::Cli::parse().command).unwrap_or_else(|error| {
+    let cli = args::Cli::parse();
+    let level = cli.log_level();
+    logging::install(level);
+    commands::run(cli.command, level).unwrap_or_else(|error| {
         complain(&error);
         ExitCode::FAILURE
     })
@@ -32,8 +36,6 @@ fn complain(error: &anyhow::Error) {
     // A reader such as `head` that has seen enough is no fault to report.
     let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if !error.downcast_ref().is_some_and(closed) && !ranks::leaves_to_rank_0(error) {
-        // One write, so that the lines of several ranks do not mix.
-        let line = format!("error: {error}\n");
-        ONCE.call_once(|| eprint!("{line}"));
+        ONCE.call_once(|| tracing::error!("error: {error}"));
     }
 }

@@ -41,7 +41,6 @@ impl Signals {
 
 #[cfg(unix)]
 mod unix {
-    use std::io::Write;
     use std::time::{Duration, Instant};
 
     use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
@@ -64,10 +63,8 @@ mod unix {
                         first = Some((signal, Instant::now()));
                         signals.exit_code.store(128 + signal as u8, SeqCst);
                         signals.stop.store(true, SeqCst);
-                        let text = "saving after this step; a second signal ends at once";
                         if !crate::ranks::is_follower() {
-                            // A closed log is no reason not to save.
-                            let _ = writeln!(io::stderr(), "{text}");
+                            tracing::warn!("saving after this step; a second signal ends at once");
                         }
                     }
                     _ => exit(128 + signal),

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
+use tracing::level_filters::LevelFilter;
 
 pub use groups::Sampling;
 use groups::{Clips, Overrides, Planning, RankCount, Trained, Training};
@@ -21,6 +22,28 @@ const WEIGHTS: [&str; 2] = ["ema", "raw"];
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log every training step and every skipped clip
+    #[arg(short, long, global = true, help_heading = "Logging")]
+    verbose: bool,
+    /// Print only results and errors
+    #[arg(
+        short,
+        long,
+        global = true,
+        help_heading = "Logging",
+        conflicts_with = "verbose"
+    )]
+    quiet: bool,
+}
+
+impl Cli {
+    pub fn log_level(&self) -> LevelFilter {
+        match (self.quiet, self.verbose) {
+            (true, _) => LevelFilter::ERROR,
+            (false, true) => LevelFilter::DEBUG,
+            (false, false) => LevelFilter::INFO,
+        }
+    }
 }
 
 #[derive(Subcommand)]

@@ -4,6 +4,7 @@ mod data;
 mod guard;
 #[cfg(unix)]
 mod interruptions;
+mod logging;
 mod lora;
 mod memory;
 mod mistakes;
