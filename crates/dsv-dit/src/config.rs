@@ -81,7 +81,7 @@ impl DitConfig {
     }
 
     /// Values in a token going in or coming out.
-    pub(crate) fn token_dim(&self) -> usize {
+    pub fn token_dim(&self) -> usize {
         self.channels * PATCH * PATCH
     }
 

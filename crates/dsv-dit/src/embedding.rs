@@ -27,6 +27,16 @@ pub struct Conditioning {
 }
 
 impl Conditioning {
+    /// Undoes [`tensors`](Self::tensors).
+    pub(crate) fn from_tensors(tensors: &[Tensor<3>]) -> Self {
+        let [time, modulation, text] = [0, 1, 2].map(|at| tensors[at].clone());
+        Self {
+            time,
+            modulation,
+            text,
+        }
+    }
+
     /// Its tensors, for a caller that carries gradients between the model's parts.
     pub fn tensors(&self) -> [Tensor<3>; 3] {
         [&self.time, &self.modulation, &self.text].map(Tensor::clone)

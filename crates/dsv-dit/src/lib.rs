@@ -22,6 +22,7 @@
 
 mod attention;
 mod block;
+mod block_model;
 mod config;
 mod embedding;
 mod flow;
@@ -34,6 +35,7 @@ mod weights;
 
 pub use attention::{DenseAttention, SelfAttention};
 pub use block::Block;
+pub use block_model::BlockModel;
 pub use config::{DitConfig, PATCH, Preset};
 pub use embedding::{Conditioning, Embedding};
 pub use flow::{FlowSample, flow_loss, shifted_time, training_time};
@@ -41,7 +43,7 @@ pub use model::{Dit, Head};
 pub use order::TokenOrder;
 pub use rope::Rope;
 pub use sampler::Sampler;
-pub use weights::Weight;
+pub use weights::{Parameters, Weight};
 
 /// Why a model cannot be built or run.
 #[derive(Debug, thiserror::Error)]

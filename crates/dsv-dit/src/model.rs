@@ -4,7 +4,9 @@ use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::ops::{Linear, modulate, parameter};
-use crate::{Block, Conditioning, DitConfig, Embedding, Error, Rope, SelfAttention};
+use crate::{
+    Block, BlockModel, Conditioning, DitConfig, Embedding, Error, Rope, SelfAttention, weights,
+};
 
 /// The last part of the model.
 #[derive(Module, Debug)]
@@ -84,5 +86,62 @@ impl Dit {
             x = block.forward(x, &conditioning, rope, attention)?;
         }
         Ok(self.head.forward(x, &conditioning))
+    }
+}
+
+impl BlockModel for Dit {
+    type Embedding = Embedding;
+    type Block = Block;
+    type Head = Head;
+
+    const NAME: &'static str = "dit";
+
+    fn skeleton(config: &DitConfig, device: &Device) -> Result<Self, Error> {
+        Self::skeleton(config, device)
+    }
+
+    fn parts(&self) -> (&Embedding, &[Block], &Head) {
+        (&self.embedding, &self.blocks, &self.head)
+    }
+
+    fn forward_embedding(
+        embedding: &Embedding,
+        tokens: Tensor<3>,
+        times: &[f32],
+        text: Tensor<3>,
+    ) -> (Tensor<3>, Vec<Tensor<3>>) {
+        let (x, conditioning) = embedding.forward(tokens, times, text);
+        (x, conditioning.tensors().into())
+    }
+
+    fn forward_block(
+        block: &Block,
+        x: Tensor<3>,
+        conditioning: &[Tensor<3>],
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, Error> {
+        block.forward(
+            x,
+            &Conditioning::from_tensors(conditioning),
+            rope,
+            attention,
+        )
+    }
+
+    fn forward_head(head: &Head, x: Tensor<3>, conditioning: &[Tensor<3>]) -> Tensor<3> {
+        head.forward(x, &Conditioning::from_tensors(conditioning))
+    }
+
+    fn initial_values(name: &str, shape: &[usize], config: &DitConfig, seed: u64) -> Vec<f32> {
+        weights::initial_values(name, shape, config, seed)
+    }
+
+    fn stored_name(path: String) -> String {
+        weights::diffusers_name(path)
+    }
+
+    fn with_lora(self, rank: usize, alpha: f64, parts: &[&str], seed: u64) -> Result<Self, Error> {
+        self.with_lora(rank, alpha, parts, seed)
     }
 }

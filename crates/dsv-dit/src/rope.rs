@@ -1,6 +1,6 @@
 //! Rotary position embedding over frames, rows and columns.
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device, Tensor};
 use dsv_kernels::layers::Rotation;
 
 const THETA: f64 = 10_000.0;
@@ -32,5 +32,12 @@ impl Rope {
             f64::from(positions[token][axis]) * rate
         };
         Self(Rotation::new([positions.len(), head_dim], angle, device))
+    }
+
+    /// Rotates queries or keys, `[batch, heads, tokens, head_dim]`.
+    pub fn rotate(&self, x: Tensor<4>) -> Tensor<4> {
+        let dtype = x.dtype();
+        let rotated = self.0.apply(x.cast(DType::F32).swap_dims(1, 2));
+        rotated.swap_dims(1, 2).cast(dtype)
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{Tensor, TensorData};
 use dsv_attention::{Snapshot, SparseAttention};
 use dsv_comm::Group;
-use dsv_dit::{Dit, Weight};
+use dsv_dit::{BlockModel, Parameters, Weight};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ use crate::Error;
 use crate::config::{Config, OptimizerKind, Weights};
 use crate::optimizer::Optimizer;
 use crate::parameters::{values, with_values};
-use crate::ranks::WeightSharding;
+use crate::ranks::{ShardedModel, WeightSharding};
 use crate::tensor_file::{self, Entry, TensorFile};
 
 const FORMAT: &str = "dsv-checkpoint";
@@ -41,22 +41,21 @@ pub(crate) struct Progress {
 }
 
 /// What a checkpoint is written from.
-pub(crate) struct Contents<'a> {
+pub(crate) struct Contents<'a, M> {
     pub progress: Progress,
-    pub model: &'a Dit,
-    pub sharding: &'a WeightSharding,
+    pub model: &'a ShardedModel<M>,
     pub optimizer: &'a Optimizer,
     pub kind: OptimizerKind,
     pub attention: &'a SparseAttention,
 }
 
-impl Contents<'_> {
+impl<M: BlockModel> Contents<'_, M> {
     /// The model and the optimiser's state, in the order of the file.
     fn entries(&self) -> Result<Vec<Entry>, Error> {
         let Self {
             model, optimizer, ..
         } = *self;
-        let mut parts = vec![(MODEL, model.clone())];
+        let mut parts = vec![(MODEL, model.local.clone())];
         // Muon keeps no square. Its momentum holds the place, and is left out below.
         let square = optimizer.square.iter().zip(&optimizer.mean);
         let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
@@ -66,15 +65,11 @@ impl Contents<'_> {
             (MEAN, Some(&optimizer.mean)),
             (SQUARE, Some(&square)),
         ] {
-            parts.extend(tensors.map(|tensors| (prefix, with_values(model, tensors))));
+            parts.extend(tensors.map(|tensors| (prefix, with_values(&model.local, tensors))));
         }
         let mut entries = Vec::new();
         for (prefix, part) in parts {
-            let weights = self
-                .sharding
-                .whole(&part, |all| all)
-                .lazy_weights()?
-                .into_iter();
+            let weights = model.with_local(part).weights()?.into_iter();
             let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
             let weights = weights.filter(|weight| !(prefix == SQUARE && is_muon(weight)));
             entries.extend(weights.map(|weight| Entry {
@@ -88,7 +83,7 @@ impl Contents<'_> {
 
     /// What the other ranks do while rank 0 saves: where they hold shards, they hand them over.
     pub fn assist(&self) -> Result<(), Error> {
-        if self.sharding.sharers().is_some() {
+        if self.model.sharding.sharers().is_some() {
             for entry in self.entries()? {
                 (entry.fetch)().map_err(|error| Error::Device(error.to_string()))?;
             }
@@ -111,7 +106,7 @@ impl Contents<'_> {
             let fields = HashMap::from(fields.map(|(name, text)| (name.to_owned(), text)));
             tensor_file::write(partial, fields, entries)?;
             // A shard that did not arrive was read as zeros.
-            let sharers = self.sharding.sharers();
+            let sharers = self.model.sharding.sharers();
             sharers
                 .map_or(Ok(()), Group::check)
                 .map_err(io::Error::other)
@@ -172,12 +167,12 @@ impl Checkpoint {
         self.read(if averaged { EMA } else { MODEL }, name)
     }
 
-    pub fn model(
+    pub fn model<M: BlockModel>(
         &self,
         config: &Config,
         weights: Weights,
-        sharding: &WeightSharding,
-    ) -> Result<Dit, Error> {
+        sharding: &WeightSharding<M>,
+    ) -> Result<M, Error> {
         let read = |name: &str| self.weight(name, weights);
         let mut model = sharding.load(read);
         if config.lora.is_on() {
@@ -190,11 +185,10 @@ impl Checkpoint {
     pub fn optimizer(
         &self,
         config: &Config,
-        model: &Dit,
-        sharding: &WeightSharding,
+        model: &ShardedModel<impl BlockModel>,
     ) -> Result<Optimizer, Error> {
         let averaging = config.train.ema > 0.0;
-        let trained = sharding.trained(model)?;
+        let trained = model.trained()?;
         let matrices = config.train.optimizer.matrices(&trained);
         let muon = trained
             .iter()
@@ -206,7 +200,7 @@ impl Checkpoint {
                 SQUARE if muon.contains(name) => self.read(MEAN, name),
                 _ => self.read(prefix, name),
             };
-            let loaded = sharding.reload(model, read);
+            let loaded = model.sharding.reload(&model.local, read);
             Ok(values(
                 &loaded.map_err(|error| Error::file(&self.path, error))?,
             ))

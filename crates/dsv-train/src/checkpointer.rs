@@ -1,5 +1,6 @@
 //! Writes a run's records after each step, and its checkpoints when they are due.
 
+use dsv_dit::BlockModel;
 use dsv_kernels::Density;
 
 use crate::checkpoint::Contents;
@@ -20,7 +21,11 @@ pub(crate) struct Checkpointer<'a> {
 }
 
 impl<'a> Checkpointer<'a> {
-    pub fn open(run: &'a Run, state: &TrainState, ranks: &'a Ranks) -> Result<Self, Error> {
+    pub fn open(
+        run: &'a Run,
+        state: &TrainState<impl BlockModel>,
+        ranks: &'a Ranks,
+    ) -> Result<Self, Error> {
         let network = &state.network;
         let saved = state.progress.step;
         let open = || Records::open(run, saved, &network.config, &network.attention);
@@ -33,7 +38,11 @@ impl<'a> Checkpointer<'a> {
         })
     }
 
-    pub fn log(&mut self, metrics: &Metrics, state: &TrainState) -> Result<(), Error> {
+    pub fn log(
+        &mut self,
+        metrics: &Metrics,
+        state: &TrainState<impl BlockModel>,
+    ) -> Result<(), Error> {
         let Some(records) = &mut self.records else {
             return Ok(());
         };
@@ -42,7 +51,11 @@ impl<'a> Checkpointer<'a> {
     }
 
     /// Call after every step.
-    pub fn save_if_due(&mut self, state: &TrainState, force: bool) -> Result<(), Error> {
+    pub fn save_if_due(
+        &mut self,
+        state: &TrainState<impl BlockModel>,
+        force: bool,
+    ) -> Result<(), Error> {
         let config = &state.network.config;
         let sparse_below = state.network.attention.sparse_below();
         let before = std::mem::replace(&mut self.sparse_below, sparse_below);
@@ -59,14 +72,14 @@ impl<'a> Checkpointer<'a> {
 
     /// Saves the steps so far and returns `error`, or the error of saving. With several ranks
     /// nothing is saved, because a failure on one ends the others at once.
-    pub fn save_and_fail(&mut self, state: &TrainState, error: Error) -> Error {
+    pub fn save_and_fail(&mut self, state: &TrainState<impl BlockModel>, error: Error) -> Error {
         match self.ranks.count() {
             1 => self.save(state).err().unwrap_or(error),
             _ => error,
         }
     }
 
-    fn save(&mut self, state: &TrainState) -> Result<(), Error> {
+    fn save(&mut self, state: &TrainState<impl BlockModel>) -> Result<(), Error> {
         let TrainState {
             network,
             optimizer,
@@ -78,8 +91,7 @@ impl<'a> Checkpointer<'a> {
         }
         let contents = Contents {
             progress: *progress,
-            model: &network.model,
-            sharding: &network.sharding,
+            model: &state.model,
             optimizer,
             kind: network.config.train.optimizer,
             attention: &network.attention,

@@ -28,6 +28,7 @@ pub fn export(
     let run = Run::open(run)?;
     let saved = run.settings()?;
     let config = settings.resolve_over(&saved)?;
+    config.check_architecture::<dsv_dit::Dit>()?;
     if out.is_file() {
         return Err(Error::file(
             out,

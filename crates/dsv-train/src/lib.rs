@@ -62,13 +62,14 @@ pub use doctor::{Checks, doctor};
 pub use error::Error;
 pub use eval::{
     AttentionEvaluation, BlockEvaluation, Evaluation, SampleEvaluation, SampleQuality, evaluate,
+    evaluate_model,
 };
 pub use export::export;
 pub use metrics::{Metrics, Parts};
 pub use plan::plan;
 pub use ranks::Ranks;
-pub use sample::{Takes, sample, sample_prompts};
-pub use start::{Outcome, effective_config, train};
+pub use sample::{Takes, sample, sample_model, sample_prompts};
+pub use start::{Outcome, effective_config, train, train_model};
 
 /// News from a job that is under way.
 #[derive(Debug)]

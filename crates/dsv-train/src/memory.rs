@@ -2,7 +2,8 @@
 
 use std::fs::read_to_string;
 
-use dsv_dit::{Dit, PATCH};
+use burn::tensor::Device;
+use dsv_dit::{BlockModel, PATCH, Parameters};
 
 use crate::config::{Config, OptimizerKind, Target};
 use crate::device::ComputeDevice;
@@ -45,7 +46,12 @@ struct Estimate {
 
 impl Estimate {
     /// For one of `ranks`, with activations of so many `bytes`.
-    fn new(config: &Config, tokens: usize, ranks: usize, bytes: f64) -> Result<Self, Error> {
+    fn new<M: BlockModel>(
+        config: &Config,
+        tokens: usize,
+        ranks: usize,
+        bytes: f64,
+    ) -> Result<Self, Error> {
         let (dit, batch) = (config.dit(), config.train.batch as f64);
         let (width, ffn_dim) = (dit.width() as f64, dit.ffn_dim as f64);
         let tokens = tokens.div_ceil(ranks / config.parallel.replicas);
@@ -61,7 +67,8 @@ impl Estimate {
             adapters += matrices * config.lora.rank as f64 * (width + side);
             adapted += matrices * width * side;
         }
-        let weights = Dit::parameter_count(&dit)? as f64;
+        let skeleton = M::skeleton(&dit, &Device::flex())?;
+        let weights = skeleton.num_params() as f64;
         let (frozen, trained) = if config.lora.is_on() {
             (weights, adapters * dit.layers as f64)
         } else {
@@ -72,7 +79,11 @@ impl Estimate {
         let spared = match config.train.optimizer {
             OptimizerKind::AdamW => 0.0,
             OptimizerKind::Muon if config.lora.is_on() => trained,
-            OptimizerKind::Muon => dit.layers as f64 * width * (8.0 * width + 2.0 * ffn_dim),
+            OptimizerKind::Muon => {
+                let all = skeleton.lazy_weights()?;
+                let shapes = all.iter().filter_map(|it| OptimizerKind::Muon.matrix(it));
+                shapes.map(|[rows, columns]| (rows * columns) as f64).sum()
+            }
         };
 
         let values =
@@ -149,7 +160,7 @@ impl Plan {
 }
 
 /// Call it before the model is on the device.
-pub(crate) fn plan(
+pub(crate) fn plan<M: BlockModel>(
     config: &Config,
     tokens: usize,
     compute: &ComputeDevice,
@@ -157,7 +168,7 @@ pub(crate) fn plan(
     report: &mut Report,
 ) -> Result<Plan, Error> {
     let bytes = compute.dtype(&config.attention).size() as f64;
-    let estimate = Estimate::new(config, tokens, ranks.count(), bytes)?;
+    let estimate = Estimate::new::<M>(config, tokens, ranks.count(), bytes)?;
     let free = match compute.kind {
         DeviceChoice::Cpu => free_host_bytes(),
         _ => dsv_kernels::spare_memory(&compute.device),
@@ -215,7 +226,7 @@ mod tests {
         let mut settings = Settings::default();
         settings.set("model.preset", preset).unwrap();
         let config = settings.resolve().unwrap();
-        let estimate = Estimate::new(&config, tokens, 1, 2.0).unwrap();
+        let estimate = Estimate::new::<dsv_dit::Dit>(&config, tokens, 1, 2.0).unwrap();
         (config, estimate)
     }
 

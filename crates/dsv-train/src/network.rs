@@ -1,4 +1,4 @@
-//! A model together with all that it needs to run on one device.
+//! All that a model needs around it to run on one rank: encoders, a device and attention.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,7 +8,7 @@ use burn::tensor::{DType, Device};
 use dsv_attention::SparseAttention;
 use dsv_comm::Context;
 use dsv_data::Size;
-use dsv_dit::{Dit, Rope};
+use dsv_dit::{BlockModel, Rope};
 use dsv_kernels::layers::LayerPath;
 use dsv_planner::Work;
 
@@ -16,7 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
 use crate::device::ComputeDevice;
 use crate::encoders::Encoders;
-use crate::ranks::WeightSharding;
+use crate::ranks::{ShardedModel, WeightSharding};
 use crate::run::Run;
 use crate::{Error, Event, Ranks, Report, Settings, base};
 
@@ -26,8 +26,6 @@ pub(crate) struct Network {
     pub device: Device,
     /// What the model computes in.
     pub dtype: DType,
-    pub sharding: WeightSharding,
-    pub model: Dit,
     pub attention: SparseAttention,
     /// Present when there are several ranks.
     pub context: Option<Context>,
@@ -36,14 +34,14 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Starts from `checkpoint`, or else as a new run does.
-    pub fn new(
+    /// Also gives the model, from `checkpoint` or else as a new run starts.
+    pub fn new<M: BlockModel>(
         config: Config,
         encoders: Encoders,
         (compute, ranks, work): (&ComputeDevice, &Ranks, Work),
         checkpoint: Option<(&Checkpoint, Weights)>,
         report: &mut Report,
-    ) -> Result<Self, Error> {
+    ) -> Result<(Self, ShardedModel<M>), Error> {
         let (dit, device) = (config.dit(), compute.device.clone());
         report(Event::Note(format!(
             "device {compute}, kernel path: {}; layers: {}",
@@ -55,7 +53,7 @@ impl Network {
             dit.layers,
             dit.heads,
             dit.head_dim,
-            Dit::parameter_count(&dit)?,
+            M::skeleton(&dit, &device)?.num_params(),
             config.data.size,
             encoders.tokens(config.data.size)
         )));
@@ -86,24 +84,23 @@ impl Network {
             config
                 .attention
                 .init(dit.layers, dit.heads, dit.head_dim, config.seed, &device)?;
-        let model = match checkpoint {
+        let local = match checkpoint {
             Some((checkpoint, weights)) => {
                 attention.restore(checkpoint.attention()?)?;
                 checkpoint.model(&config, weights, &sharding)?
             }
             None => base::first_model(&config, &mut attention, &sharding, report)?,
         };
-        Ok(Self {
+        let network = Self {
             dtype: compute.dtype(&config.attention),
             config,
             encoders: Arc::new(encoders),
             device,
-            model,
             attention,
-            sharding,
             context,
             ropes: RefCell::default(),
-        })
+        };
+        Ok((network, ShardedModel { local, sharding }))
     }
 
     /// Whether any block selects its keys.
@@ -119,14 +116,15 @@ impl Network {
     }
 
     /// A run's newest weights and their step, with `settings` on top of the run's own.
-    pub fn load(
+    pub fn load<M: BlockModel>(
         run: &std::path::Path,
         settings: &Settings,
         ranks: &Ranks,
         report: &mut Report,
-    ) -> Result<(Self, u64), Error> {
+    ) -> Result<(Self, ShardedModel<M>, u64), Error> {
         let run = Run::open(run)?;
         let config = settings.resolve_over(&run.settings()?)?;
+        config.check_architecture::<M>()?;
         let checkpoint = run.trained_checkpoint(report)?;
         let (step, compute) = (checkpoint.progress.step, ranks.open(&config)?);
         ranks.agree(&format!("the checkpoint of step {step}"))?;
@@ -135,6 +133,7 @@ impl Network {
             Some((&checkpoint, config.weights)),
             (&compute, ranks, Work::Sample),
         );
-        Ok((Self::new(config, encoders, place, saved, report)?, step))
+        let (network, model) = Self::new(config, encoders, place, saved, report)?;
+        Ok((network, model, step))
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
 use dsv_data::Dataset;
+use dsv_dit::{BlockModel, Dit};
 use dsv_kernels::ExactSizes;
 use dsv_planner::Work;
 
@@ -41,9 +42,20 @@ pub fn train(
     stop: &AtomicBool,
     report: &mut Report,
 ) -> Result<Outcome, Error> {
+    train_model::<Dit>(settings, resume, ranks, stop, report)
+}
+
+/// As [`train`], for a model of your own. `examples/own-model` is a whole program.
+pub fn train_model<M: BlockModel>(
+    settings: &Settings,
+    resume: bool,
+    ranks: &Ranks,
+    stop: &AtomicBool,
+    report: &mut Report,
+) -> Result<Outcome, Error> {
     ranks.run(|| {
-        let opened = ranks.leader_first(|| open(settings, resume, ranks, report))?;
-        let (state, run, dataset) = load(opened, ranks, report)?;
+        let opened = ranks.leader_first(|| open::<M>(settings, resume, ranks, report))?;
+        let (state, run, dataset) = load::<M>(opened, ranks, report)?;
         report(Event::Training {
             run: run.path().to_owned(),
             step: state.progress.step,
@@ -69,7 +81,7 @@ struct Opened {
     checkpoint: Option<Checkpoint>,
 }
 
-fn open(
+fn open<M: BlockModel>(
     settings: &Settings,
     resume: bool,
     ranks: &Ranks,
@@ -77,7 +89,7 @@ fn open(
 ) -> Result<Opened, Error> {
     let run = resume.then(|| reopen(settings, report)).transpose()?;
     let Some(mut run) = run.flatten() else {
-        let config = settings.resolve_new(report)?;
+        let config = settings.resolve_new(report)?.for_model::<M>();
         config.out.as_deref().map(Run::check_vacant).transpose()?;
         return Ok(Opened {
             config,
@@ -95,23 +107,24 @@ fn open(
     })
 }
 
-fn load(
+fn load<M: BlockModel>(
     opened: Opened,
     ranks: &Ranks,
     report: &mut Report,
-) -> Result<(TrainState, Run, Dataset), Error> {
+) -> Result<(TrainState<M>, Run, Dataset), Error> {
     let Opened {
         mut config,
         run,
         checkpoint,
     } = opened;
+    config.check_architecture::<M>()?;
     let compute = ranks.open(&config)?;
     let encoders = ranks.leader_first(|| Encoders::open(&config, &compute.device, report))?;
     let tokens = encoders.tokens(config.data.size);
-    let plan = memory::plan(&config, tokens, &compute, ranks, report)?;
+    let plan = memory::plan::<M>(&config, tokens, &compute, ranks, report)?;
     let dataset = ranks.leader_first(|| {
         if checkpoint.is_none() {
-            base::check(&config, report)?;
+            base::check::<M>(&config, report)?;
         }
         data::dataset(&config, &encoders, report)
     })?;
@@ -140,7 +153,7 @@ fn load(
     };
     // Weights and moments last, so they stay out of the pool that every step searches.
     let _lasting = ExactSizes::begin(&compute.device);
-    let network = Network::new(config, encoders, (&compute, ranks, work), saved, report)?;
+    let (network, model) = Network::new(config, encoders, (&compute, ranks, work), saved, report)?;
     // A sequence that is too short to split is refused before there is a folder.
     let sizes = BTreeSet::from_iter(
         dataset
@@ -152,22 +165,18 @@ fn load(
     for &size in &sizes {
         network.view(&network.attention, size, network.config.train.batch)?;
     }
-    let Network {
-        config,
-        model,
-        sharding,
-        ..
-    } = &network;
+    let config = &network.config;
     let optimizer = match checkpoint {
-        Some(checkpoint) => checkpoint.optimizer(config, model, sharding)?,
+        Some(checkpoint) => checkpoint.optimizer(config, &model)?,
         None => {
-            let matrices = config.train.optimizer.matrices(&sharding.trained(model)?);
-            Optimizer::new(model, matrices, config.train.ema > 0.0)
+            let matrices = config.train.optimizer.matrices(&model.trained()?);
+            Optimizer::new(&model.local, matrices, config.train.ema > 0.0)
         }
     };
     let run = claim(run, config, step, ranks, report)?;
     let state = TrainState {
         network,
+        model,
         optimizer,
         progress,
         kept_blocks: plan.kept_blocks,

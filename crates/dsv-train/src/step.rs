@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use burn::tensor::Tensor;
-use dsv_dit::{Dit, flow_loss};
+use dsv_dit::{BlockModel, flow_loss};
 use dsv_kernels::layers::squared_norm;
 
 use crate::backward::{Pass, Sums};
@@ -13,12 +13,14 @@ use crate::device::read;
 use crate::loader::Loader;
 use crate::network::Network;
 use crate::optimizer::{Optimizer, Update};
+use crate::ranks::ShardedModel;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
-pub(crate) struct TrainState {
+pub(crate) struct TrainState<M> {
     pub network: Network,
+    pub model: ShardedModel<M>,
     pub optimizer: Optimizer,
     pub progress: Progress,
     /// The blocks before these last ones are recomputed.
@@ -38,7 +40,7 @@ pub(crate) struct Backward {
     gradients: Vec<Tensor<1>>,
 }
 
-impl TrainState {
+impl<M: BlockModel> TrainState<M> {
     /// Runs the next step's batches forward and backward.
     pub fn forward_backward(
         &mut self,
@@ -69,8 +71,7 @@ impl TrainState {
                 Ok(())
             });
             let loss = Pass {
-                model: &network.model,
-                sharding: &network.sharding,
+                model: &self.model,
                 share: view.share / batches as f32,
                 rope: &view.rope,
                 attention: &observed,
@@ -84,7 +85,7 @@ impl TrainState {
                 let predicted = watch.guarding(ranks, || {
                     let dense = network.attention.dense();
                     let view = network.view(&dense, size, count)?;
-                    Ok::<_, Error>(view.velocity(&network.model, batch.inputs(), |_, _| Ok(()))?)
+                    Ok::<_, Error>(view.velocity(&self.model, batch.inputs(), |_, _| Ok(()))?)
                 })?;
                 // The guard averages over the ranks, whose shares of a sequence add up to 1.
                 let ranks = ranks.count() / replicas;
@@ -94,7 +95,7 @@ impl TrainState {
             }
         }
         // Shards were summed over the ranks as they came, and each rank has a part of their norm.
-        let sharded = network.sharding.sharers().is_some();
+        let sharded = self.model.sharding.sharers().is_some();
         let (loss, parts) = sums.finish();
         let mut gradients = Vec::new();
         for part in parts {
@@ -145,9 +146,9 @@ impl TrainState {
                 rate,
                 number: progress.step - progress.skipped,
                 dtype: self.network.dtype,
-                shards: self.network.sharding.sharers(),
+                shards: self.model.sharding.sharers(),
             };
-            self.network.model = self.optimizer.step(self.network.model, update, config)?;
+            self.model.local = self.optimizer.step(self.model.local, update, config)?;
         }
         let watch = backward.watch;
         watch.lap(|parts| &mut parts.optimizer);
@@ -185,10 +186,10 @@ impl TrainState {
     }
 
     /// The model with the weights that are evaluated and sampled.
-    pub fn eval_model(&self) -> Dit {
-        match self.network.config.weights {
-            Weights::Ema => self.optimizer.averaged(&self.network.model),
-            Weights::Raw => self.network.model.clone(),
-        }
+    pub fn eval_model(&self) -> ShardedModel<M> {
+        self.model.with_local(match self.network.config.weights {
+            Weights::Ema => self.optimizer.averaged(&self.model.local),
+            Weights::Raw => self.model.local.clone(),
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::thread;
 
 use dsv_comm::Context;
 use dsv_data::{Dataset, Example};
+use dsv_dit::BlockModel;
 use dsv_kernels::ExactSizes;
 
 use crate::checkpointer::Checkpointer;
@@ -21,7 +22,7 @@ const MAX_SKIPS: u64 = 5;
 /// Trains to the last step, or until `stop` is set. Returns the step that it ended at, which is
 /// saved, and whether it was stopped.
 pub(crate) fn train(
-    mut state: TrainState,
+    mut state: TrainState<impl BlockModel>,
     run: &Run,
     dataset: &Dataset,
     ranks: &Ranks,
@@ -78,7 +79,11 @@ pub(crate) fn train(
 }
 
 /// Adds the held-out loss to `metrics`, after the first step and whenever it is due.
-fn validate(state: &TrainState, clips: &[Example], metrics: &mut Metrics) -> Result<(), Error> {
+fn validate(
+    state: &TrainState<impl BlockModel>,
+    clips: &[Example],
+    metrics: &mut Metrics,
+) -> Result<(), Error> {
     let network = &state.network;
     let due = metrics.step == 1 || state.is_due(network.config.train.eval_every);
     if due && !clips.is_empty() {

@@ -4,10 +4,11 @@ use burn::tensor::{Int, Tensor, TensorData};
 use dsv_attention::{AttendedKeys, Error as AttentionError, HeadMeasurement, SparseAttention};
 use dsv_comm::Split;
 use dsv_data::Size;
-use dsv_dit::{Dit, Rope, SelfAttention};
+use dsv_dit::{BlockModel, Rope, SelfAttention};
 
 use crate::Error;
 use crate::network::Network;
+use crate::ranks::ShardedModel;
 
 /// A rank that runs alone has every token.
 pub(crate) struct View<'a> {
@@ -82,14 +83,12 @@ impl View<'_> {
     /// The velocity of this rank's tokens. `watch` is shown each block's queries, keys and values.
     pub fn velocity(
         &self,
-        model: &Dit,
+        model: &ShardedModel<impl BlockModel>,
         (tokens, times, text): (Tensor<3>, &[f32], Tensor<3>),
         watch: impl Fn(usize, [&Tensor<4>; 3]) -> Result<(), AttentionError>,
     ) -> Result<Tensor<3>, dsv_dit::Error> {
         let inputs = (tokens.cast(self.network.dtype), times, text);
-        self.network
-            .sharding
-            .forward(model, inputs, &self.rope, &self.watched(watch))
+        model.forward(inputs, &self.rope, &self.watched(watch))
     }
 
     /// This attention, showing each block's queries, keys and values to `watch` first.

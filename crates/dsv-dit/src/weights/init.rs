@@ -21,22 +21,25 @@ pub(crate) fn initial_values(
     let zero = ["proj_out", "time_proj", "bias"]
         .iter()
         .any(|part| name.contains(part));
-    let (mean, deviation) = match *shape {
-        _ if zero => (0.0, 0.0),
-        [inputs, _] | [_, _, inputs] => (0.0, (inputs as f32).sqrt().recip()),
-        _ => (1.0, 0.0),
-    };
-    let (key, indices) = (
-        Key::new(seed, name),
-        (0..shape.iter().product()).into_par_iter(),
-    );
-    let mut values: Vec<f32> = indices
-        .map(|at: usize| mean + deviation * key.normal(at as u64))
-        .collect();
+    let mut values = scaled_normal(name, shape, zero, seed);
     if config.local_init {
         favour_neighbours(name, &mut values, config);
     }
     values
+}
+
+/// Unless `zero`, a vector is 1 and any other tensor is normal with variance 1 / inputs.
+pub(crate) fn scaled_normal(name: &str, shape: &[usize], zero: bool, seed: u64) -> Vec<f32> {
+    let (mean, deviation) = match *shape {
+        _ if zero => (0.0, 0.0),
+        [inputs, _] | [_, _, .., inputs] => (0.0, (inputs as f32).sqrt().recip()),
+        _ => (1.0, 0.0),
+    };
+    let key = Key::new(seed, name);
+    let indices = (0..shape.iter().product()).into_par_iter();
+    indices
+        .map(|at: usize| mean + deviation * key.normal(at as u64))
+        .collect()
 }
 
 /// A vector that queries and keys share scores `cos(rate * distance)` once rotated, which is highest

@@ -25,7 +25,7 @@ impl Dit {
         let paths = parts.iter().map(|part| format!(".{part}.")).collect();
         let lora = Lora::new(rank, alpha).set_param_group(ParamGroup::from_any_predicates(paths));
         // Burn draws the first matrix from a generator that the whole process shares.
-        self.apply_lora(lora).walk(|slot, _| {
+        super::walk(self.apply_lora(lora), |slot, _| {
             Ok(slot.name.contains("lora_A").then(|| {
                 let (key, inputs) = (Key::new(seed, &slot.name), slot.shape[0]);
                 (0..(inputs * rank) as u64)

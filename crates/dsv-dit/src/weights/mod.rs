@@ -2,14 +2,16 @@
 
 mod init;
 mod lora;
+mod slot;
 
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor, TensorData};
-use rayon::prelude::*;
 use std::collections::BTreeMap;
+use std::slice::from_ref;
 
-use crate::{Dit, DitConfig, Error, PATCH};
-use init::initial_values;
+use crate::{BlockModel, Dit, DitConfig, Error};
+pub(crate) use init::{initial_values, scaled_normal};
+use slot::Slot;
 
 /// Parts of a path through the modules, and what diffusers calls them.
 const RENAMES: [(&str, &str); 8] = [
@@ -23,88 +25,10 @@ const RENAMES: [(&str, &str); 8] = [
     ("weight.lora.b", "lora_B.weight"),
 ];
 
-/// One parameter, as the model holds it and as diffusers stores it.
-#[derive(Clone, Debug)]
-struct Slot {
-    name: String,
-    shape: Vec<usize>,
-    trains: bool,
-}
-
-impl Slot {
-    fn stored_shape(&self) -> Vec<usize> {
-        match self.shape[..] {
-            [inputs, outputs] if self.is_convolution() => {
-                vec![outputs, inputs / (PATCH * PATCH), 1, PATCH, PATCH]
-            }
-            [inputs, outputs] => vec![outputs, inputs],
-            _ => self.shape.clone(),
-        }
-    }
-
-    fn is_convolution(&self) -> bool {
-        self.name == "patch_embedding.weight"
-    }
-
-    /// For each input of a matrix, its place in the stored row. A token keeps its channels last,
-    /// and a PyTorch convolution has them first.
-    fn stored_inputs(&self, inputs: usize) -> Vec<usize> {
-        let cells = if self.is_convolution() {
-            PATCH * PATCH
-        } else {
-            1
-        };
-        let channels = inputs / cells;
-        (0..inputs)
-            .map(|input| input % channels * cells + input / channels)
-            .collect()
-    }
-
-    /// Burn keeps a matrix as `[inputs, outputs]`, and PyTorch the other way round.
-    fn pack(&self, values: Vec<f32>) -> TensorData {
-        let [inputs, outputs] = self.shape[..] else {
-            return TensorData::new(values, self.stored_shape());
-        };
-        let (places, mut stored) = (self.stored_inputs(inputs), vec![0.0; values.len()]);
-        let rows = stored.par_chunks_mut(inputs).enumerate();
-        rows.for_each(|(output, row)| {
-            for (input, &place) in places.iter().enumerate() {
-                row[place] = values[input * outputs + output];
-            }
-        });
-        TensorData::new(stored, self.stored_shape())
-    }
-
-    /// Undoes [`pack`](Self::pack) on what a caller has read.
-    fn unpack(&self, data: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
-        let fail = |problem| Error::Parameter {
-            name: self.name.clone(),
-            problem,
-        };
-        let data = data.map_err(fail)?;
-        let (found, needed) = (data.shape().to_vec(), self.stored_shape());
-        if found != needed {
-            return Err(fail(format!(
-                "its shape is {found:?}, but the model needs {needed:?}"
-            )));
-        }
-        let stored: Vec<f32> = data
-            .try_into_vec_as()
-            .map_err(|error| fail(error.to_string()))?;
-        let [inputs, outputs] = self.shape[..] else {
-            return Ok(stored);
-        };
-        let mut values = vec![0.0; stored.len()];
-        let rows = values
-            .par_chunks_mut(outputs)
-            .zip(self.stored_inputs(inputs));
-        rows.for_each(|(row, place)| {
-            for (output, value) in row.iter_mut().enumerate() {
-                *value = stored[output * inputs + place];
-            }
-        });
-        Ok(values)
-    }
+pub(crate) fn diffusers_name(path: String) -> String {
+    RENAMES
+        .iter()
+        .fold(path, |name, (from, to)| name.replace(from, to))
 }
 
 type Reader = Box<dyn FnOnce() -> Result<Vec<f32>, Error>>;
@@ -113,6 +37,8 @@ type Reader = Box<dyn FnOnce() -> Result<Vec<f32>, Error>>;
 pub struct Weight {
     slot: Slot,
     reader: Reader,
+    in_block: bool,
+    initialiser: fn(&str, &[usize], &DitConfig, u64) -> Vec<f32>,
 }
 
 impl Weight {
@@ -131,9 +57,14 @@ impl Weight {
         self.slot.trains
     }
 
+    /// Whether it belongs to a block, and not to the embedding or the head.
+    pub fn in_block(&self) -> bool {
+        self.in_block
+    }
+
     /// What [`Dit::random`] would fill it with, in the model's own layout.
     pub fn initial_values(&self, config: &DitConfig, seed: u64) -> Vec<f32> {
-        initial_values(&self.slot.name, &self.slot.shape, config, seed)
+        (self.initialiser)(&self.slot.name, &self.slot.shape, config, seed)
     }
 
     /// What [`Dit::load`] would fill it with, in the model's own layout, had it read `stored`.
@@ -150,6 +81,7 @@ impl Weight {
 /// Visits each parameter. Values that `visit` returns replace it.
 struct Walk<F> {
     path: Vec<String>,
+    name: fn(String) -> String,
     visit: F,
     failure: Option<Error>,
 }
@@ -167,13 +99,8 @@ impl<F: FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>> ModuleMapper fo
         if self.failure.is_some() {
             return param;
         }
-        let name = RENAMES
-            .iter()
-            .fold(self.path.join("."), |name, (from, to)| {
-                name.replace(from, to)
-            });
         let slot = Slot {
-            name,
+            name: (self.name)(self.path.join(".")),
             shape: param.lazy_shape().dims::<D>().to_vec(),
             // Burn shows that a parameter is frozen only under autodiff.
             trains: !param.is_initialized() || param.valid().train().is_require_grad(),
@@ -195,24 +122,92 @@ impl<F: FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>> ModuleMapper fo
     }
 }
 
-impl Dit {
-    fn walk(
-        self,
-        visit: impl FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>,
-    ) -> Result<Self, Error> {
-        let mut walk = Walk {
-            path: Vec::new(),
-            visit,
-            failure: None,
-        };
-        let model = self.map(&mut walk);
-        walk.failure.map_or(Ok(model), Err)
+fn walk<M: BlockModel>(
+    model: M,
+    visit: impl FnMut(&Slot, Reader) -> Result<Option<Vec<f32>>, Error>,
+) -> Result<M, Error> {
+    let mut walk = Walk {
+        path: Vec::new(),
+        name: M::stored_name,
+        visit,
+        failure: None,
+    };
+    let model = model.map(&mut walk);
+    walk.failure.map_or(Ok(model), Err)
+}
+
+/// The ids of the modules' float parameters, in order. None is read.
+fn ids<M: Module>(modules: &[M]) -> Vec<ParamId> {
+    struct Ids(Vec<ParamId>);
+    impl ModuleVisitor for Ids {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.id);
+        }
+    }
+    let mut ids = Ids(Vec::new());
+    modules.iter().for_each(|module| module.visit(&mut ids));
+    ids.0
+}
+
+/// Fills and lists the parameters of any [`BlockModel`], by their stored names. Matrices are stored
+/// as in PyTorch, `[outputs, inputs]`.
+pub trait Parameters: BlockModel {
+    /// Gives each parameter its [`initial_values`](BlockModel::initial_values).
+    fn initialised(self, config: &DitConfig, seed: u64) -> Result<Self, Error> {
+        walk(self, |slot, _| {
+            Ok(Some(Self::initial_values(
+                &slot.name,
+                &slot.shape,
+                config,
+                seed,
+            )))
+        })
     }
 
+    /// Replaces the parameters that train, which with LoRA are the adapters, by what `read` gives.
+    fn reload(
+        self,
+        mut read: impl FnMut(&str) -> Result<TensorData, String>,
+    ) -> Result<Self, Error> {
+        walk(self, |slot, _| {
+            let values = slot.trains.then(|| slot.unpack(read(&slot.name)));
+            values.transpose()
+        })
+    }
+
+    /// Every parameter, for a caller that wants only one on the host at a time. Fails unless they
+    /// are those of the model's [`parts`](BlockModel::parts), in order.
+    fn lazy_weights(&self) -> Result<Vec<Weight>, Error> {
+        let (embedding, blocks, head) = self.parts();
+        let parts = [ids(from_ref(embedding)), ids(blocks), ids(from_ref(head))];
+        if parts.concat() != ids(from_ref(self)) {
+            return Err(Error::Invalid(format!(
+                "the fields of the model {} must be its embedding, its blocks and its head, in that \
+                 order, with no other parameter",
+                Self::NAME
+            )));
+        }
+        let in_blocks = parts[0].len()..parts[0].len() + parts[1].len();
+        let mut weights = Vec::new();
+        walk(self.clone(), |slot, reader| {
+            weights.push(Weight {
+                slot: slot.clone(),
+                reader,
+                in_block: in_blocks.contains(&weights.len()),
+                initialiser: Self::initial_values,
+            });
+            Ok(None)
+        })?;
+        Ok(weights)
+    }
+}
+
+impl<M: BlockModel> Parameters for M {}
+
+impl Dit {
     /// A model to train from scratch. Each parameter depends on the seed and its own name alone.
     pub fn random(config: &DitConfig, seed: u64, device: &Device) -> Result<Self, Error> {
-        Self::skeleton(config, device)?
-            .walk(|slot, _| Ok(Some(initial_values(&slot.name, &slot.shape, config, seed))))
+        Self::skeleton(config, device)?.initialised(config, seed)
     }
 
     /// A model whose parameters `read` gives, by their names in diffusers and in its layouts.
@@ -227,23 +222,14 @@ impl Dit {
     /// Replaces the parameters that train, which with LoRA are the adapters, by what `read` gives.
     pub fn reload(
         self,
-        mut read: impl FnMut(&str) -> Result<TensorData, String>,
+        read: impl FnMut(&str) -> Result<TensorData, String>,
     ) -> Result<Self, Error> {
-        self.walk(|slot, _| {
-            let values = slot.trains.then(|| slot.unpack(read(&slot.name)));
-            values.transpose()
-        })
+        Parameters::reload(self, read)
     }
 
     /// Every parameter, for a caller that wants only one on the host at a time.
     pub fn lazy_weights(&self) -> Result<Vec<Weight>, Error> {
-        let mut weights = Vec::new();
-        self.clone().walk(|slot, reader| {
-            let slot = slot.clone();
-            weights.push(Weight { slot, reader });
-            Ok(None)
-        })?;
-        Ok(weights)
+        Parameters::lazy_weights(self)
     }
 
     /// The name and the shape of each parameter that [`load`](Self::load) asks for.

@@ -44,7 +44,7 @@ impl Rotation {
     }
 
     /// Rotates `[batch, tokens, heads, head_dim]` in plain operations.
-    pub(super) fn apply(&self, x: Tensor<4>) -> Tensor<4> {
+    pub fn apply(&self, x: Tensor<4>) -> Tensor<4> {
         let shape @ [batch, tokens, heads, head_dim] = x.dims();
         let rows = x.clone().reshape([batch * tokens * heads, head_dim]);
         let turned = linear(rows, self.quarter_turn.clone(), None).reshape(shape);

@@ -7,33 +7,34 @@ use std::collections::BTreeMap;
 
 use burn::module::Module;
 use burn::tensor::{DType, Gradients, Tensor};
-use dsv_dit::{Block, Conditioning, Dit, Rope, SelfAttention, flow_loss};
+use dsv_dit::{BlockModel, Rope, SelfAttention, flow_loss};
 use dsv_kernels::layers::backward_from;
 
 use crate::Error;
 use crate::batch::Batch;
 use crate::parameters::{gradients, take_gradient, values};
-use crate::ranks::WeightSharding;
+use crate::ranks::ShardedModel;
 
 /// The inputs of one part, cut off from whatever computed them.
 struct Leaves {
     x: Tensor<3>,
-    conditioning: Conditioning,
+    conditioning: Vec<Tensor<3>>,
 }
 
 impl Leaves {
     /// The conditioning needs a gradient only when the embedding, which made it, trains.
-    fn new(x: Tensor<3>, conditioning: &Conditioning, embedding_trains: bool) -> Self {
+    fn new(x: Tensor<3>, conditioning: &[Tensor<3>], embedding_trains: bool) -> Self {
         let cut = |tensor: Tensor<3>| tensor.inner().autodiff();
+        let leaf = |tensor: &Tensor<3>| cut(tensor.clone()).set_require_grad(embedding_trains);
         Self {
             x: cut(x).require_grad(),
-            conditioning: conditioning.map(|tensor| cut(tensor).set_require_grad(embedding_trains)),
+            conditioning: conditioning.iter().map(leaf).collect(),
         }
     }
 
     /// Returns the gradient of `x`, and adds the conditioning's to `totals`.
-    fn pass_back(&self, found: &mut Gradients, totals: &mut [Option<Tensor<3>>; 3]) -> Tensor<3> {
-        for (total, leaf) in totals.iter_mut().zip(self.conditioning.tensors()) {
+    fn pass_back(&self, found: &mut Gradients, totals: &mut [Option<Tensor<3>>]) -> Tensor<3> {
+        for (total, leaf) in totals.iter_mut().zip(&self.conditioning) {
             *total = total
                 .take()
                 .into_iter()
@@ -45,15 +46,15 @@ impl Leaves {
 }
 
 /// A block's forward pass, with its graph.
-struct Traced {
-    block: Block,
+struct Traced<B> {
+    block: B,
     leaves: Leaves,
     output: Tensor<3>,
 }
 
 /// What a block leaves for its backward pass.
-enum Kept {
-    Graph(Box<Traced>),
+enum Kept<B> {
+    Graph(Box<Traced<B>>),
     Input(Box<Tensor<3>>),
 }
 
@@ -87,9 +88,8 @@ impl Sums {
     }
 }
 
-pub(crate) struct Pass<'a> {
-    pub model: &'a Dit,
-    pub sharding: &'a WeightSharding,
+pub(crate) struct Pass<'a, M> {
+    pub model: &'a ShardedModel<M>,
     /// The weight of this batch's tokens in the step's mean.
     pub share: f32,
     pub rope: &'a Rope,
@@ -104,27 +104,30 @@ pub(crate) struct Pass<'a> {
     pub turn: &'a dyn Fn(),
 }
 
-impl Pass<'_> {
+impl<M: BlockModel> Pass<'_, M> {
     /// Returns what the batch adds to the loss.
     pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<Tensor<1>, Error> {
-        let layers = self.model.blocks().len();
-        let block = |index: usize| {
-            self.sharding
-                .whole(self.model, |model| &model.blocks()[index])
-        };
-        let embedding_trains = !values(self.model.embedding()).is_empty();
-        let embedding = self.sharding.whole(self.model, Dit::embedding).train();
+        let layers = self.model.layers();
+        let sharding = &self.model.sharding;
+        let embedding_trains = !values(self.model.local.parts().0).is_empty();
+        let embedding = self.model.embedding().train();
         let (noisy, text) = (
             batch.noisy.clone().autodiff(),
             batch.text.clone().autodiff(),
         );
-        let (embedded, tracked) = embedding.forward(noisy, &batch.times, text);
-        let conditioning = tracked.map(Tensor::inner);
+        let (embedded, tracked) = M::forward_embedding(&embedding, noisy, &batch.times, text);
+        let conditioning = Vec::from_iter(tracked.iter().cloned().map(Tensor::inner));
         let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
         let trace = |index, x, attention| {
-            let (block, leaves) = (block(index).train(), leaves(x));
-            let output =
-                block.forward(leaves.x.clone(), &leaves.conditioning, self.rope, attention)?;
+            let block = self.model.block(index).train();
+            let leaves = leaves(x);
+            let output = M::forward_block(
+                &block,
+                leaves.x.clone(),
+                &leaves.conditioning,
+                self.rope,
+                attention,
+            )?;
             Ok::<_, Error>(Traced {
                 block,
                 leaves,
@@ -132,11 +135,18 @@ impl Pass<'_> {
             })
         };
 
-        let (mut x, mut kept) = (embedded.clone().inner(), Vec::new());
+        let mut x = embedded.clone().inner();
+        let mut kept = Vec::new();
         for index in 0..layers {
             if index + self.kept_blocks < layers {
                 kept.push(Kept::Input(Box::new(x.clone())));
-                x = block(index).forward(x, &conditioning, self.rope, self.attention)?;
+                x = M::forward_block(
+                    &self.model.block(index),
+                    x,
+                    &conditioning,
+                    self.rope,
+                    self.attention,
+                )?;
             } else {
                 let traced = trace(index, x, self.attention)?;
                 x = traced.output.clone().inner();
@@ -144,20 +154,15 @@ impl Pass<'_> {
             }
         }
 
-        let mut totals = [None, None, None];
+        let mut totals = vec![None; conditioning.len()];
         let (loss, mut upstream) = {
-            let (head, leaves) = (
-                self.sharding.whole(self.model, Dit::head).train(),
-                leaves(x),
-            );
-            let predicted = head.forward(leaves.x.clone(), &leaves.conditioning);
+            let head = self.model.head().train();
+            let leaves = leaves(x);
+            let predicted = M::forward_head(&head, leaves.x.clone(), &leaves.conditioning);
             let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
             (self.turn)();
             let mut found = loss.backward();
-            sums.add(
-                layers + 1,
-                self.sharding.keep(gradients(&head, &mut found))?,
-            );
+            sums.add(layers + 1, sharding.keep(gradients(&head, &mut found))?);
             (loss.inner(), leaves.pass_back(&mut found, &mut totals))
         };
         let earlier = sums.loss.take().into_iter();
@@ -174,14 +179,11 @@ impl Pass<'_> {
             };
             let mut found = backward_from(output, upstream);
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(
-                index + 1,
-                self.sharding.keep(gradients(&block, &mut found))?,
-            );
+            sums.add(index + 1, sharding.keep(gradients(&block, &mut found))?);
         }
 
         if embedding_trains {
-            let pairs = tracked.tensors().into_iter().zip(totals);
+            let pairs = tracked.into_iter().zip(totals);
             let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
             let mut found = products
                 .fold(
@@ -189,7 +191,7 @@ impl Pass<'_> {
                     Tensor::add,
                 )
                 .backward();
-            sums.add(0, self.sharding.keep(gradients(&embedding, &mut found))?);
+            sums.add(0, sharding.keep(gradients(&embedding, &mut found))?);
         }
         Ok(loss)
     }

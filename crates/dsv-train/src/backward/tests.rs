@@ -4,13 +4,14 @@ use std::cell::RefCell;
 
 use burn::tensor::Device;
 use dsv_attention::{AttentionConfig, Density, Unit};
-use dsv_dit::{DenseAttention, DitConfig, Preset, TokenOrder};
+use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, TokenOrder};
 use dsv_random::Key;
 
 use super::*;
 use crate::batch::upload;
 use crate::device::read;
 use crate::parameters::update;
+use crate::ranks::WeightSharding;
 
 const LAYERS: usize = 3;
 
@@ -43,8 +44,12 @@ fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
     (model, rope, batch)
 }
 
-fn alone() -> WeightSharding {
-    WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None).unwrap()
+fn alone(model: &Dit) -> ShardedModel<Dit> {
+    let sharding = WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None);
+    ShardedModel {
+        local: model.clone(),
+        sharding: sharding.unwrap(),
+    }
 }
 
 #[test]
@@ -64,8 +69,7 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
         let largest = |tensor: Tensor<1>| read(tensor.abs().max()).unwrap()[0];
         for kept_blocks in 0..=LAYERS {
             let pass = Pass {
-                model: &model,
-                sharding: &alone(),
+                model: &alone(&model),
                 share: 1.0,
                 rope: &rope,
                 attention: &DenseAttention,
@@ -119,8 +123,7 @@ fn a_recomputed_block_selects_from_the_same_bits() {
     let attention = config.init(LAYERS, 2, 32, 0, &Device::flex()).unwrap();
     let [first, again] = [(); 2].map(|()| Recorded(&attention, RefCell::default()));
     let pass = Pass {
-        model: &model,
-        sharding: &alone(),
+        model: &alone(&model),
         share: 1.0,
         rope: &rope,
         attention: &first,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
-use dsv_dit::{Dit, DitConfig, PATCH, Preset};
+use dsv_dit::{BlockModel, Dit, DitConfig, PATCH, Preset};
 use dsv_weights::{Hub, Place, Weights};
 use serde_json::{Value, json};
 
@@ -173,7 +173,11 @@ impl Transformer {
         Ok(weights)
     }
 
-    pub fn load(&self, dit: &DitConfig, sharding: &WeightSharding) -> Result<Dit, Error> {
+    pub fn load<M: BlockModel>(
+        &self,
+        dit: &DitConfig,
+        sharding: &WeightSharding<M>,
+    ) -> Result<M, Error> {
         let weights = self.weights(dit)?;
         let read = |name: &str| {
             let array = weights.read(name).map_err(|error| error.to_string())?;

@@ -6,10 +6,9 @@ pub(crate) mod predictors;
 use std::collections::HashMap;
 use std::path::Path;
 
-use burn::module::Module;
 use burn::tensor::Device;
 use dsv_attention::SparseAttention;
-use dsv_dit::Dit;
+use dsv_dit::{BlockModel, Parameters};
 use dsv_weights::Hub;
 
 use crate::checkpoint::Checkpoint;
@@ -50,13 +49,21 @@ impl Base {
 }
 
 /// Fetches the weights of `model.base` and checks their shapes, before any time goes into the data.
-pub(crate) fn check(config: &Config, report: &mut Report) -> Result<(), Error> {
+pub(crate) fn check<M: BlockModel>(config: &Config, report: &mut Report) -> Result<(), Error> {
     let Some(name) = &config.model.base else {
         return Ok(());
     };
     let foreign = with_hub(report, |hub| match Base::open(name, hub)? {
+        Base::Diffusers(_) if config.architecture.is_some() => Err(Error::file(
+            name,
+            format!("it is a Wan model, and this program trains {:?}", M::NAME),
+        )),
         Base::Diffusers(model) => model.weights(&config.dit()).map(|_| !model.is_exported()),
-        Base::Run(_) => Ok(false),
+        Base::Run(run) => run
+            .settings()?
+            .resolve()?
+            .check_architecture::<M>()
+            .map(|()| false),
     })?;
     for (given, part, flag) in [
         (&config.codec.model, "video codec", "--autoencoder"),
@@ -74,12 +81,12 @@ pub(crate) fn check(config: &Config, report: &mut Report) -> Result<(), Error> {
 
 /// `model.base` or random weights, with new adapters if the run has LoRA. `attention` gets the
 /// base's predictors.
-pub(crate) fn first_model(
+pub(crate) fn first_model<M: BlockModel>(
     config: &Config,
     attention: &mut SparseAttention,
-    sharding: &WeightSharding,
+    sharding: &WeightSharding<M>,
     report: &mut Report,
-) -> Result<Dit, Error> {
+) -> Result<M, Error> {
     let Some(name) = &config.model.base else {
         return Ok(sharding.random(config.seed)?);
     };
@@ -115,15 +122,18 @@ pub(crate) fn first_model(
 }
 
 /// A run's model with its adapters added into the weights, which is done on the host.
-fn merged(
+fn merged<M: BlockModel>(
     checkpoint: &Checkpoint,
     config: &Config,
     weights: Weights,
-    sharding: &WeightSharding,
-) -> Result<Dit, Error> {
-    let host = WeightSharding::new(config.dit(), &Device::flex(), None)?;
+    sharding: &WeightSharding<M>,
+) -> Result<M, Error> {
+    let host = WeightSharding::<M>::new(config.dit(), &Device::flex(), None)?;
     let model = checkpoint.model(config, weights, &host)?.materialize();
-    let mut merged: HashMap<_, _> = model.weights()?.into_iter().collect();
+    let mut merged = HashMap::new();
+    for weight in model.lazy_weights()? {
+        merged.insert(weight.name().to_owned(), weight.read()?);
+    }
     Ok(sharding.load(|name| {
         merged
             .remove(name)

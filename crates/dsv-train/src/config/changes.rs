@@ -6,7 +6,8 @@ use super::{Config, Settings};
 use crate::Error;
 
 /// What the weights, and the clips held out, depend on. Each precedes those it decides.
-const FIXED: [&str; 16] = [
+const FIXED: [&str; 17] = [
+    "architecture",
     "model.preset",
     "model",
     "lora.rank",

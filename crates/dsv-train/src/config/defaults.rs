@@ -56,6 +56,7 @@ fn of_version_1(given: &Settings) -> Result<Config, Error> {
         version: VERSION,
         seed: 0,
         weights: Weights::Ema,
+        architecture: None,
         device: Default::default(),
         out: None,
         parallel: Default::default(),

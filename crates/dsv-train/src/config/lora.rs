@@ -1,6 +1,6 @@
 //! The `[lora]` table.
 
-use dsv_dit::Dit;
+use dsv_dit::BlockModel;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -42,7 +42,7 @@ impl Lora {
     }
 
     /// Freezes `model` and gives it new adapters.
-    pub fn apply(&self, model: Dit, seed: u64) -> Result<Dit, dsv_dit::Error> {
+    pub fn apply<M: BlockModel>(&self, model: M, seed: u64) -> Result<M, dsv_dit::Error> {
         let name = |target: &Target| match target {
             Target::Attn1 => "attn1",
             Target::Attn2 => "attn2",

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use dsv_attention::AttentionConfig;
 use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
-use dsv_dit::{DitConfig, PATCH, Preset};
+use dsv_dit::{BlockModel, Dit, DitConfig, PATCH, Preset};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use inherited::SHAPE;
@@ -35,6 +35,8 @@ pub(crate) struct Config {
     pub version: u32,
     pub seed: u64,
     pub weights: Weights,
+    /// The [`BlockModel::NAME`] of a model other than the built-in one.
+    pub architecture: Option<String>,
     /// Like the next two, this belongs to one invocation, so a run does not keep it.
     #[serde(default, skip_serializing)]
     pub device: DeviceChoice,
@@ -174,6 +176,25 @@ pub(crate) struct Eval {
 }
 
 impl Config {
+    /// Records that a new run trains an `M`.
+    pub fn for_model<M: BlockModel>(mut self) -> Self {
+        if M::NAME != Dit::NAME {
+            self.architecture.get_or_insert_with(|| M::NAME.to_owned());
+        }
+        self
+    }
+
+    pub fn check_architecture<M: BlockModel>(&self) -> Result<(), Error> {
+        let name = self.architecture.as_deref().unwrap_or(Dit::NAME);
+        if name != M::NAME {
+            return Err(Error::Config(format!(
+                "the run's architecture is {name:?}, and this program has {:?}; use the program that trains that model",
+                M::NAME
+            )));
+        }
+        Ok(())
+    }
+
     pub fn dit(&self) -> DitConfig {
         let Model {
             preset,

@@ -9,12 +9,13 @@ use std::path::Path;
 use burn::tensor::Tensor;
 use dsv_attention::{HeadMeasurement, SparseAttention};
 use dsv_data::Example;
-use dsv_dit::{Dit, flow_loss};
+use dsv_dit::{BlockModel, Dit, flow_loss};
 use serde::Serialize;
 
 use crate::batch::{Draw, HostBatch};
 use crate::device::read;
 use crate::network::Network;
+use crate::ranks::ShardedModel;
 use crate::view::View;
 use crate::{Error, Ranks, Report, Settings, data};
 pub use samples::{SampleEvaluation, SampleQuality};
@@ -68,7 +69,7 @@ pub struct AttentionEvaluation {
 
 /// `examples` must not be empty. `watch` is shown each block's queries, keys and values.
 pub(crate) fn held_out_loss(
-    (network, model): (&Network, &Dit),
+    (network, model): (&Network, &ShardedModel<impl BlockModel>),
     attention: &SparseAttention,
     examples: &[Example],
     watch: impl Fn(&View, usize, [&Tensor<4>; 3]) -> Result<(), dsv_attention::Error>,
@@ -103,16 +104,26 @@ pub fn evaluate(
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Evaluation, Error> {
-    ranks.run(|| measure(run, settings, ranks, report))
+    evaluate_model::<Dit>(run, settings, ranks, report)
 }
 
-fn measure(
+/// As [`evaluate`], for a run of [`train_model`](crate::train_model).
+pub fn evaluate_model<M: BlockModel>(
     run: &Path,
     settings: &Settings,
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Evaluation, Error> {
-    let (network, step) = Network::load(run, settings, ranks, report)?;
+    ranks.run(|| measure::<M>(run, settings, ranks, report))
+}
+
+fn measure<M: BlockModel>(
+    run: &Path,
+    settings: &Settings,
+    ranks: &Ranks,
+    report: &mut Report,
+) -> Result<Evaluation, Error> {
+    let (network, model, step) = Network::load::<M>(run, settings, ranks, report)?;
     let features = samples::open(&network, ranks, report)?;
     let (config, attention) = (&network.config, &network.attention);
     let examples = ranks
@@ -126,7 +137,7 @@ fn measure(
     }
     // By block, then head, then batch.
     let found = vec![vec![Vec::new(); config.model.heads]; config.model.layers];
-    let (found, weights) = (RefCell::new(found), (&network, &network.model));
+    let (found, weights) = (RefCell::new(found), (&network, &model));
     let loss = held_out_loss(weights, attention, &examples, |view, block, tensors| {
         let heads = view.measure_heads(block, tensors)?;
         for (all, head) in found.borrow_mut()[block].iter_mut().zip(heads) {
@@ -157,6 +168,6 @@ fn measure(
         dense_held_out_loss: network.is_sparse().then(dense).transpose()?,
         mean: mean(&found.concat()),
         blocks: found.iter().map(block).collect(),
-        samples: samples::measure(&network, &examples, features.as_ref(), ranks, report)?,
+        samples: samples::measure(weights, &examples, features.as_ref(), ranks, report)?,
     })
 }

@@ -1,6 +1,7 @@
 //! How far samples lie from real clips, and sparse samples from dense ones.
 
 use dsv_data::{Example, Video};
+use dsv_dit::BlockModel;
 use dsv_encoders::ImageModel;
 use dsv_report::frechet_distance;
 use dsv_weights::Place;
@@ -9,6 +10,7 @@ use serde::Serialize;
 use crate::batch::Draw;
 use crate::hub::with_hub;
 use crate::network::Network;
+use crate::ranks::ShardedModel;
 use crate::sample::{Generated, PROMPTS_AT_ONCE, VideoSampler};
 use crate::{Error, Event, Ranks, Report};
 
@@ -88,28 +90,28 @@ pub(super) fn open(
 
 /// All ranks take part, and the one with the `features` gets the result.
 pub(super) fn measure(
-    network: &Network,
+    (network, model): (&Network, &ShardedModel<impl BlockModel>),
     examples: &[Example],
     features: Option<&ImageModel>,
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Option<SampleEvaluation>, Error> {
     let (config, encoders) = (&network.config, &network.encoders);
-    let mut studios = vec![VideoSampler::new(network, &network.model, ranks)?];
+    let mut samplers = vec![VideoSampler::new(network, model, ranks)?];
     if network.is_sparse() {
-        studios.push(VideoSampler::new(network, &network.model, ranks)?);
-        studios[1].attention = network.attention.dense();
+        samplers.push(VideoSampler::new(network, model, ranks)?);
+        samplers[1].attention = network.attention.dense();
     }
     let (total, mut real) = (config.eval.samples, Set::default());
-    let mut sets = Vec::from_iter(studios.iter().map(|_| Set::default()));
+    let mut sets = Vec::from_iter(samplers.iter().map(|_| Set::default()));
     let (mut squares, mut values) = (0, 0);
     let draws = (0..total).map(|at| (at, Draw::held_out(examples, at, config)));
     for chunk in Vec::from_iter(draws).chunks(PROMPTS_AT_ONCE) {
         let captions = Vec::from_iter(chunk.iter().map(|(_, draw)| draw.caption));
-        for ((at, draw), text) in chunk.iter().zip(studios[0].embed(&captions)?) {
+        for ((at, draw), text) in chunk.iter().zip(samplers[0].embed(&captions)?) {
             let (size, seed) = (draw.size(encoders), config.sample.seed + *at as u64);
             let mut videos = Vec::new();
-            for (sampler, set) in studios.iter().zip(&mut sets) {
+            for (sampler, set) in samplers.iter().zip(&mut sets) {
                 let Generated { video, seconds } =
                     sampler.generate(text.clone(), size, seed, &mut drop)?;
                 set.seconds.push(seconds);

@@ -20,7 +20,7 @@ fn batch_values(device: &Device) -> usize {
 /// The shape of a matrix in a block, as the model holds it. Q, K and V have a matrix each.
 pub(super) fn matrix(weight: &Weight) -> Option<[usize; 2]> {
     match weight.shape()[..] {
-        [outputs, inputs] if weight.name().starts_with("blocks.") => Some([inputs, outputs]),
+        [outputs, inputs] if weight.in_block() => Some([inputs, outputs]),
         _ => None,
     }
 }

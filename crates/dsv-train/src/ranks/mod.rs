@@ -12,7 +12,7 @@ use dsv_comm::{Group, Launch, Timeouts, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use sharding::WeightSharding;
+pub(crate) use sharding::{ShardedModel, WeightSharding};
 
 use crate::config::Config;
 use crate::device::ComputeDevice;

@@ -1,6 +1,6 @@
 //! How a rank holds the model: whole, or a shard of each parameter.
 //!
-//! A sharded model is still a [`Dit`], whose every parameter is one row of this rank's values. The
+//! A sharded model keeps its type, and each of its parameters is one row of this rank's values. The
 //! optimiser works on it as it is. To compute, a part is gathered, used and dropped.
 
 use std::vec::IntoIter;
@@ -8,16 +8,24 @@ use std::vec::IntoIter;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_comm::Group;
-use dsv_dit::{Dit, DitConfig, Rope, SelfAttention, Weight};
+use dsv_dit::{BlockModel, DitConfig, Parameters, Rope, SelfAttention, Weight};
 
 use crate::Error;
 use crate::parameters::values;
 
-pub(crate) struct WeightSharding {
+/// A model as this rank holds it.
+pub(crate) struct ShardedModel<M> {
+    /// This rank's shards, or without sharding the whole model.
+    pub local: M,
+    pub sharding: WeightSharding<M>,
+}
+
+#[derive(Clone)]
+pub(crate) struct WeightSharding<M> {
     dit: DitConfig,
     pub device: Device,
     /// The ranks that share the parameters out, and a model that has only their shapes.
-    shards: Option<(Group, Dit)>,
+    shards: Option<(Group, M)>,
 }
 
 /// Gives each parameter of a skeleton its shard.
@@ -55,15 +63,17 @@ impl ModuleMapper for Gathered<'_> {
     }
 }
 
-impl WeightSharding {
-    /// The parameters that train, in the optimiser's order and with their whole shapes.
-    pub fn trained(&self, model: &Dit) -> Result<Vec<Weight>, Error> {
-        let all = self.whole(model, |all| all).lazy_weights()?;
-        Ok(all.into_iter().filter(Weight::trains).collect())
-    }
-
+impl<M: BlockModel> WeightSharding<M> {
     pub fn new(dit: DitConfig, device: &Device, shards: Option<&Group>) -> Result<Self, Error> {
-        let skeleton = Dit::skeleton(&dit, device)?;
+        let skeleton = M::skeleton(&dit, device)?;
+        let blocks = skeleton.parts().1.len();
+        if blocks != dit.layers {
+            return Err(Error::Config(format!(
+                "model.layers is {}, but the model {} has {blocks} blocks",
+                dit.layers,
+                M::NAME
+            )));
+        }
         Ok(Self {
             dit,
             device: device.clone(),
@@ -76,26 +86,26 @@ impl WeightSharding {
         self.shards.as_ref().map(|(group, _)| group)
     }
 
-    pub fn random(&self, seed: u64) -> Result<Dit, dsv_dit::Error> {
+    pub fn random(&self, seed: u64) -> Result<M, dsv_dit::Error> {
         let shards = self.shards(|weight| Ok(weight.initial_values(&self.dit, seed)));
-        shards.unwrap_or_else(|| Dit::random(&self.dit, seed, &self.device))
+        shards.unwrap_or_else(|| M::skeleton(&self.dit, &self.device)?.initialised(&self.dit, seed))
     }
 
-    /// As [`Dit::load`].
+    /// A model whose parameters `read` gives, by their stored names.
     pub fn load(
         &self,
         mut read: impl FnMut(&str) -> Result<TensorData, String>,
-    ) -> Result<Dit, dsv_dit::Error> {
+    ) -> Result<M, dsv_dit::Error> {
         let shards = self.shards(|weight| weight.values_from(read(weight.name())));
-        shards.unwrap_or_else(|| Dit::load(&self.dit, &self.device, read))
+        shards.unwrap_or_else(|| M::skeleton(&self.dit, &self.device)?.reload(read))
     }
 
-    /// As [`Dit::reload`].
+    /// As [`Parameters::reload`].
     pub fn reload(
         &self,
-        model: &Dit,
+        model: &M,
         read: impl FnMut(&str) -> Result<TensorData, String>,
-    ) -> Result<Dit, dsv_dit::Error> {
+    ) -> Result<M, dsv_dit::Error> {
         match self.shards {
             Some(_) => self.load(read),
             None => model.clone().reload(read),
@@ -106,7 +116,7 @@ impl WeightSharding {
     fn shards(
         &self,
         mut whole: impl FnMut(&Weight) -> Result<Vec<f32>, dsv_dit::Error>,
-    ) -> Option<Result<Dit, dsv_dit::Error>> {
+    ) -> Option<Result<M, dsv_dit::Error>> {
         let (group, skeleton) = self.shards.as_ref()?;
         let shard = |weight: &Weight| {
             let values = whole(weight)?;
@@ -128,30 +138,12 @@ impl WeightSharding {
     }
 
     /// One part of `held`, ready to compute. All ranks must use its parameters in the same order.
-    pub fn whole<M: Module>(&self, held: &Dit, part: impl Fn(&Dit) -> &M) -> M {
+    fn whole<P: Module>(&self, held: &M, part: impl Fn(&M) -> &P) -> P {
         let Some((group, skeleton)) = &self.shards else {
             return part(held).clone();
         };
         let shards = values(part(held)).into_iter();
         part(skeleton).clone().map(&mut Gathered(group, shards))
-    }
-
-    /// As [`Dit::forward`], with one part whole at a time.
-    pub fn forward(
-        &self,
-        held: &Dit,
-        (tokens, times, text): (Tensor<3>, &[f32], Tensor<3>),
-        rope: &Rope,
-        attention: &dyn SelfAttention,
-    ) -> Result<Tensor<3>, dsv_dit::Error> {
-        let (mut x, conditioning) = self
-            .whole(held, Dit::embedding)
-            .forward(tokens, times, text);
-        for index in 0..held.blocks().len() {
-            let block = self.whole(held, |model| &model.blocks()[index]);
-            x = block.forward(x, &conditioning, rope, attention)?;
-        }
-        Ok(self.whole(held, Dit::head).forward(x, &conditioning))
     }
 
     /// What this rank keeps of a part's gradients: with shards, its own of their sum over all ranks.
@@ -161,5 +153,56 @@ impl WeightSharding {
         };
         let shards = gradients.into_iter().map(|it| group.reduce_scatter(it));
         Ok(shards.collect::<Result<_, _>>()?)
+    }
+}
+
+impl<M: BlockModel> ShardedModel<M> {
+    /// The same sharding of other values.
+    pub fn with_local(&self, local: M) -> Self {
+        Self {
+            local,
+            sharding: self.sharding.clone(),
+        }
+    }
+
+    pub fn layers(&self) -> usize {
+        self.local.parts().1.len()
+    }
+
+    pub fn embedding(&self) -> M::Embedding {
+        self.sharding.whole(&self.local, |model| model.parts().0)
+    }
+
+    pub fn block(&self, index: usize) -> M::Block {
+        self.sharding
+            .whole(&self.local, |model| &model.parts().1[index])
+    }
+
+    pub fn head(&self) -> M::Head {
+        self.sharding.whole(&self.local, |model| model.parts().2)
+    }
+
+    /// Every parameter with its whole shape. Each is gathered when it is read.
+    pub fn weights(&self) -> Result<Vec<Weight>, Error> {
+        Ok(self.sharding.whole(&self.local, |all| all).lazy_weights()?)
+    }
+
+    /// The parameters that train, in the optimiser's order.
+    pub fn trained(&self) -> Result<Vec<Weight>, Error> {
+        Ok(self.weights()?.into_iter().filter(Weight::trains).collect())
+    }
+
+    /// The velocity of `tokens`, with one part whole at a time.
+    pub fn forward(
+        &self,
+        (tokens, times, text): (Tensor<3>, &[f32], Tensor<3>),
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, dsv_dit::Error> {
+        let (mut x, conditioning) = M::forward_embedding(&self.embedding(), tokens, times, text);
+        for index in 0..self.layers() {
+            x = M::forward_block(&self.block(index), x, &conditioning, rope, attention)?;
+        }
+        Ok(M::forward_head(&self.head(), x, &conditioning))
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use dsv_data::{Dataset, Example, VideoFile};
+use dsv_dit::BlockModel;
 use serde_json::json;
 
 use super::{Records, VERSION, keys, write_json};
@@ -38,7 +39,7 @@ impl<'a> Gallery<'a> {
     /// replaces `sample.gif` and `keys.json`.
     pub fn add(
         &self,
-        state: &TrainState,
+        state: &TrainState<impl BlockModel>,
         mut records: Option<&mut Records>,
         report: &mut Report,
     ) -> Result<(), Error> {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dsv_data::Example;
-use dsv_dit::Dit;
+use dsv_dit::BlockModel;
 use image::codecs::jpeg::JpegEncoder;
 use image::{RgbImage, imageops};
 use serde::Serialize;
@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::VERSION;
 use crate::batch::{Draw, HostBatch};
 use crate::network::Network;
+use crate::ranks::ShardedModel;
 use crate::{Error, Ranks};
 
 /// Where the groups lie, as shares of the frames, the height and the width.
@@ -46,7 +47,7 @@ struct Block {
 /// All ranks take part, and rank 0 gets the result, unless every block is dense.
 pub(super) fn attended(
     step: u64,
-    (network, model): (&Network, &Dit),
+    (network, model): (&Network, &ShardedModel<impl BlockModel>),
     examples: &[Example],
     ranks: &Ranks,
 ) -> Result<Option<Keys>, Error> {

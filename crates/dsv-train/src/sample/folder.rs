@@ -105,7 +105,7 @@ pub fn sample_prompts(
         if ranks.leads() {
             VideoFile::new(&out.join(name(0)))?;
         }
-        let (network, step) = load(run, settings, ranks, report)?;
+        let (network, model, step) = load::<dsv_dit::Dit>(run, settings, ranks, report)?;
         let seed = |at: usize| network.config.sample.seed + at as u64;
         let mut missing = Vec::new();
         if ranks.leads() {
@@ -119,7 +119,7 @@ pub fn sample_prompts(
             missing.extend((0..total).filter(|&at| !out.join(name(at)).exists()));
         }
         let missing = ranks.gather(missing)?.swap_remove(0);
-        let sampler = VideoSampler::new(&network, &network.model, ranks)?;
+        let sampler = VideoSampler::new(&network, &model, ranks)?;
         let (size, mut done) = (sampler.usual_size()?, total - missing.len());
         for chunk in missing.chunks(PROMPTS_AT_ONCE) {
             let texts = sampler.embed(&Vec::from_iter(chunk.iter().map(|&at| prompt(at))))?;

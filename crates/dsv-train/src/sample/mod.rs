@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use dsv_attention::{SparseAttention, Stage};
 use dsv_data::{Encoder, Format, Size, Video, VideoFile};
-use dsv_dit::{Dit, Sampler};
+use dsv_dit::{BlockModel, Dit, Sampler};
 
 use crate::batch::upload;
 use crate::network::Network;
+use crate::ranks::ShardedModel;
 use crate::{Error, Event, Ranks, Report, Settings};
 pub use folder::{Takes, sample_prompts};
 
@@ -18,9 +19,9 @@ pub use folder::{Takes, sample_prompts};
 pub(crate) const PROMPTS_AT_ONCE: usize = 16;
 
 /// Samples one model. All ranks take part.
-pub(crate) struct VideoSampler<'a> {
+pub(crate) struct VideoSampler<'a, M> {
     network: &'a Network,
-    model: &'a Dit,
+    model: &'a ShardedModel<M>,
     ranks: &'a Ranks,
     pub attention: SparseAttention,
     /// The embedding of no text, for guidance.
@@ -34,8 +35,12 @@ pub(crate) struct Generated {
     pub seconds: f32,
 }
 
-impl<'a> VideoSampler<'a> {
-    pub fn new(network: &'a Network, model: &'a Dit, ranks: &'a Ranks) -> Result<Self, Error> {
+impl<'a, M: BlockModel> VideoSampler<'a, M> {
+    pub fn new(
+        network: &'a Network,
+        model: &'a ShardedModel<M>,
+        ranks: &'a Ranks,
+    ) -> Result<Self, Error> {
         Ok(Self {
             network,
             model,
@@ -96,19 +101,19 @@ impl<'a> VideoSampler<'a> {
 }
 
 /// A run's newest weights and their step.
-fn load(
+fn load<M: BlockModel>(
     run: &Path,
     settings: &Settings,
     ranks: &Ranks,
     report: &mut Report,
-) -> Result<(Network, u64), Error> {
-    let (network, step) = Network::load(run, settings, ranks, report)?;
+) -> Result<(Network, ShardedModel<M>, u64), Error> {
+    let (network, model, step) = Network::load(run, settings, ranks, report)?;
     if network.config.attention.selects_by_content() && network.attention.stage() == Stage::Dense {
         report(Event::Note(format!(
             "the run is still in stage 1 at step {step}, so attention is dense"
         )));
     }
-    Ok((network, step))
+    Ok((network, model, step))
 }
 
 /// Writes a GIF or MP4 from a run's newest checkpoint, with `settings` on top of the run's own.
@@ -120,10 +125,22 @@ pub fn sample(
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<(), Error> {
+    sample_model::<Dit>(run, prompt, out, settings, ranks, report)
+}
+
+/// As [`sample`], for a run of [`train_model`](crate::train_model).
+pub fn sample_model<M: BlockModel>(
+    run: &Path,
+    prompt: &str,
+    out: &Path,
+    settings: &Settings,
+    ranks: &Ranks,
+    report: &mut Report,
+) -> Result<(), Error> {
     ranks.run(|| {
         let file = ranks.leads().then(|| VideoFile::new(out)).transpose()?;
-        let (network, _) = load(run, settings, ranks, report)?;
-        let sampler = VideoSampler::new(&network, &network.model, ranks)?;
+        let (network, model, _) = load::<M>(run, settings, ranks, report)?;
+        let sampler = VideoSampler::new(&network, &model, ranks)?;
         let (text, seed) = (
             sampler.embed(&[prompt])?.remove(0),
             network.config.sample.seed,

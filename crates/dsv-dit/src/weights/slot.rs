@@ -1,0 +1,90 @@
+//! Converts one parameter between Burn's layout and PyTorch's.
+
+use burn::tensor::TensorData;
+use rayon::prelude::*;
+
+use crate::{Error, PATCH};
+
+/// One parameter, as the model holds it and as diffusers stores it.
+#[derive(Clone, Debug)]
+pub(super) struct Slot {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub trains: bool,
+}
+
+impl Slot {
+    pub fn stored_shape(&self) -> Vec<usize> {
+        match self.shape[..] {
+            [inputs, outputs] if self.is_convolution() => {
+                vec![outputs, inputs / (PATCH * PATCH), 1, PATCH, PATCH]
+            }
+            [inputs, outputs] => vec![outputs, inputs],
+            _ => self.shape.clone(),
+        }
+    }
+
+    fn is_convolution(&self) -> bool {
+        self.name == "patch_embedding.weight"
+    }
+
+    /// For each input of a matrix, its place in the stored row. A token keeps its channels last,
+    /// and a PyTorch convolution has them first.
+    fn stored_inputs(&self, inputs: usize) -> Vec<usize> {
+        let cells = if self.is_convolution() {
+            PATCH * PATCH
+        } else {
+            1
+        };
+        let channels = inputs / cells;
+        (0..inputs)
+            .map(|input| input % channels * cells + input / channels)
+            .collect()
+    }
+
+    /// Burn keeps a matrix as `[inputs, outputs]`, and PyTorch the other way round.
+    pub fn pack(&self, values: Vec<f32>) -> TensorData {
+        let [inputs, outputs] = self.shape[..] else {
+            return TensorData::new(values, self.stored_shape());
+        };
+        let (places, mut stored) = (self.stored_inputs(inputs), vec![0.0; values.len()]);
+        let rows = stored.par_chunks_mut(inputs).enumerate();
+        rows.for_each(|(output, row)| {
+            for (input, &place) in places.iter().enumerate() {
+                row[place] = values[input * outputs + output];
+            }
+        });
+        TensorData::new(stored, self.stored_shape())
+    }
+
+    /// Undoes [`pack`](Self::pack) on what a caller has read.
+    pub fn unpack(&self, data: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
+        let fail = |problem| Error::Parameter {
+            name: self.name.clone(),
+            problem,
+        };
+        let data = data.map_err(fail)?;
+        let (found, needed) = (data.shape().to_vec(), self.stored_shape());
+        if found != needed {
+            return Err(fail(format!(
+                "its shape is {found:?}, but the model needs {needed:?}"
+            )));
+        }
+        let stored: Vec<f32> = data
+            .try_into_vec_as()
+            .map_err(|error| fail(error.to_string()))?;
+        let [inputs, outputs] = self.shape[..] else {
+            return Ok(stored);
+        };
+        let mut values = vec![0.0; stored.len()];
+        let rows = values
+            .par_chunks_mut(outputs)
+            .zip(self.stored_inputs(inputs));
+        rows.for_each(|(row, place)| {
+            for (output, value) in row.iter_mut().enumerate() {
+                *value = stored[output * inputs + place];
+            }
+        });
+        Ok(values)
+    }
+}
