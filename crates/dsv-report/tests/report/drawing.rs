@@ -91,7 +91,7 @@ fn tables_and_curves_hold_the_runs_numbers() {
         ),
         ("press('Recall', 'Home')", json!("sparse: 0.7500 at step 5")),
         (
-            "press(`The predictors' skill`, 'End')",
+            "press(`The selector's skill`, 'End')",
             json!("sparse: 0.9500 at step 20"),
         ),
         (
