@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use dsv_kernels::{Density, Error, Pattern};
-use dsv_predictor::Lesson;
+use dsv_predictor::PredictorLoss;
 
 use crate::{SparseAttention, StepReport};
 
@@ -53,17 +53,20 @@ impl Ranks<'_> {
     }
 
     /// One exchange serves all blocks.
-    pub fn average_lessons(&self, lessons: Vec<&mut Lesson>) -> Result<(), Error> {
-        let Some(shape) = lessons.first().map(|lesson| lesson.gradient.shape()) else {
+    pub fn average_predictor_losses(
+        &self,
+        predictor_losses: Vec<&mut PredictorLoss>,
+    ) -> Result<(), Error> {
+        let Some(shape) = predictor_losses.first().map(|loss| loss.gradient.shape()) else {
             return Ok(());
         };
         let len = shape.num_elements();
-        let parts = lessons.iter();
+        let parts = predictor_losses.iter();
         let parts = parts.flat_map(|it| [it.loss.clone(), it.gradient.clone().reshape([len])]);
         let means = (self.mean)(Tensor::cat(parts.collect(), 0))?;
-        for (lesson, mean) in lessons.into_iter().zip(means.split(1 + len, 0)) {
-            lesson.loss = mean.clone().narrow(0, 0, 1);
-            lesson.gradient = mean.narrow(0, 1, len).reshape(shape.clone());
+        for (loss, mean) in predictor_losses.into_iter().zip(means.split(1 + len, 0)) {
+            loss.loss = mean.clone().narrow(0, 0, 1);
+            loss.gradient = mean.narrow(0, 1, len).reshape(shape.clone());
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error};
-use dsv_predictor::{Calibration, HeadProfile, Lesson, OneRank};
+use dsv_predictor::{Calibration, HeadProfile, OneRank, PredictorLoss};
 
 use crate::across::Ranks;
 use crate::config::without_tail;
@@ -46,7 +46,9 @@ impl SparseAttention {
         let observed = pending.observations.iter();
         let mut profiles: Vec<_> = observed.map(|(block, it)| (*block, it.read())).collect();
         if let Some(ranks) = ranks {
-            ranks.average_lessons(pending.lessons.values_mut().flatten().collect())?;
+            ranks.average_predictor_losses(
+                pending.predictor_losses.values_mut().flatten().collect(),
+            )?;
             let heads = profiles.iter_mut().flat_map(|(_, heads)| heads);
             let pairs = pending.losses.iter_mut().chain(&mut pending.overlaps);
             ranks.average(
@@ -58,7 +60,7 @@ impl SparseAttention {
         }
         let (stage, density) = (self.stage(), self.mean_density(pending.keys));
         let sparse_blocks = self.run.plan.iter().flatten().count();
-        let predictor_loss = self.train_predictors(pending.lessons);
+        let predictor_loss = self.train_predictors(pending.predictor_losses);
         let recall = self.update_profile(profiles);
 
         let run = &mut self.run;
@@ -111,11 +113,14 @@ impl SparseAttention {
     }
 
     /// Returns the mean loss. A block whose loss is not finite keeps its weights.
-    fn train_predictors(&mut self, lessons: BTreeMap<usize, Vec<Lesson>>) -> Option<f32> {
-        let losses: Vec<_> = lessons
+    fn train_predictors(
+        &mut self,
+        predictor_losses: BTreeMap<usize, Vec<PredictorLoss>>,
+    ) -> Option<f32> {
+        let losses: Vec<_> = predictor_losses
             .values()
             .flatten()
-            .map(|lesson| lesson.loss.clone())
+            .map(|loss| loss.loss.clone())
             .collect();
         let losses: Vec<f32> =
             (!losses.is_empty()).then(|| Tensor::cat(losses, 0).into_data().iter().collect())?;
@@ -126,15 +131,15 @@ impl SparseAttention {
             config.sparse_learning_rate
         };
         let mut finite = losses.iter().map(|loss| loss.is_finite());
-        for (block, lessons) in lessons {
-            let usable: Vec<_> = lessons
+        for (block, predictor_losses) in predictor_losses {
+            let usable: Vec<_> = predictor_losses
                 .into_iter()
                 .filter(|_| finite.next() == Some(true))
                 .collect();
             let count = usable.len() as f32;
             if let Some(sum) = usable
                 .into_iter()
-                .map(|lesson| lesson.gradient)
+                .map(|loss| loss.gradient)
                 .reduce(|a, b| a + b)
             {
                 self.run.optimizers[block].step(&mut self.predictors[block], sum / count, rate);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 use dsv_kernels::Error;
-use dsv_predictor::{Lesson, Observation, OneRank, Sample, Shards, critical_overlap};
+use dsv_predictor::{Observation, OneRank, PredictorLoss, Sample, Shards, critical_overlap};
 use dsv_random::Key;
 
 use crate::grouping::SIZES;
@@ -13,7 +13,7 @@ use crate::{SparseAttention, Stage};
 /// What the current step has observed.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pending {
-    pub lessons: BTreeMap<usize, Vec<Lesson>>,
+    pub predictor_losses: BTreeMap<usize, Vec<PredictorLoss>>,
     pub observations: Vec<(usize, Observation)>,
     /// The guard's sparse and dense losses.
     pub losses: Vec<[f32; 2]>,
@@ -69,8 +69,12 @@ impl SparseAttention {
         *batches += 1;
         let sample = Sample::draw(&q, &k, run.pattern, key, profiling, shards)?;
         if learning {
-            let lesson = self.predictors[block].study_on(&q, &k, &sample, shards)?;
-            pending.lessons.entry(block).or_default().push(lesson);
+            let loss = self.predictors[block].study_on(&q, &k, &sample, shards)?;
+            pending
+                .predictor_losses
+                .entry(block)
+                .or_default()
+                .push(loss);
         }
         if profiling {
             let observation = self.observation(block, &sample, [&q, &k], shards)?;

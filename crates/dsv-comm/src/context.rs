@@ -11,7 +11,7 @@ use dsv_planner::{
     BlockLoad, BlockPlan, Cluster, Job, Kind, Layout, Model, Placement, Strategy, Work,
 };
 
-use crate::attention::{Lane, grain};
+use crate::attention::{SpGroup, grain};
 use crate::planning::{Orders, Planning};
 use crate::{Error, Group, Split};
 
@@ -119,7 +119,7 @@ impl Context {
             context: self,
             attention,
             orders: orders.map_err(Error::Invalid)?,
-            lane: Lane {
+            sp_group: SpGroup {
                 group: group.clone(),
                 placement,
                 kind: Kind::Learning,

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use dsv_attention::SparseAttention;
 use dsv_planner::{BlockPlan, Demand, Kind, Placement};
 
-use crate::attention::{Lane, Lists, attend, check, grain, pack, unpack};
+use crate::attention::{Lists, SpGroup, attend, check, grain, pack, unpack};
 use crate::context::load;
 use crate::planning::Orders;
 use crate::{Context, Error};
@@ -17,18 +17,18 @@ pub struct Split<'a> {
     pub(crate) attention: &'a SparseAttention,
     pub(crate) orders: Orders,
     /// All ranks of the replica.
-    pub(crate) lane: Lane,
+    pub(crate) sp_group: SpGroup,
 }
 
 impl Split<'_> {
     /// The indices in the sequence of the tokens that this rank holds, ascending.
     pub fn tokens(&self) -> Vec<usize> {
-        self.lane.placement.held(self.lane.group.rank(), 1)
+        self.sp_group.placement.held(self.sp_group.group.rank(), 1)
     }
 
     /// Who holds each token.
     pub fn placement(&self) -> &Placement {
-        &self.lane.placement
+        &self.sp_group.placement
     }
 
     /// Each block's plan.
@@ -39,8 +39,11 @@ impl Split<'_> {
     /// The whole sequence from each rank's `[batch, tokens, values]`, outside autodiff.
     pub fn gather(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
         let x = x.inner().unsqueeze_dim(1);
-        check(&self.lane.group, &self.lane.placement, &[&x])?;
-        Ok(self.lane.gather(Kind::Collectives, x, 1)?.squeeze_dim(1))
+        check(&self.sp_group.group, &self.sp_group.placement, &[&x])?;
+        Ok(self
+            .sp_group
+            .gather(Kind::Collectives, x, 1)?
+            .squeeze_dim(1))
     }
 
     /// Differentiable attention. Every rank must also run its backward pass, or none.
@@ -53,37 +56,41 @@ impl Split<'_> {
     ) -> Result<Tensor<4>, Error> {
         let (
             attention,
-            Lane {
+            SpGroup {
                 group, placement, ..
             },
-        ) = (self.attention, &self.lane);
+        ) = (self.attention, &self.sp_group);
         let plan = self.plan(block, &[&q, &k, &v])?;
         if group.ranks() == 1 {
             return Ok(attention.attend(block, q, k, v)?);
         }
         let (given, computed) = (q.dtype(), attention.dtype(&q));
         let inputs = [q, k, v].map(|x| x.cast(computed));
-        let output = attend(group, placement, plan, inputs, |heads, tensors, lane| {
-            Ok(attention.select_on(block, heads, tensors, lane)?)
-        });
+        let output = attend(
+            group,
+            placement,
+            plan,
+            inputs,
+            |heads, tensors, sp_group| Ok(attention.select_on(block, heads, tensors, sp_group)?),
+        );
         Ok(output.map_err(|error| group.explain(error))?.cast(given))
     }
 
     /// Lets the predictors and the profiler learn, and now and then the planner measure.
     pub fn observe(&self, block: usize, q: &Tensor<4>, k: &Tensor<4>) -> Result<(), Error> {
         self.plan(block, &[q, k])?;
-        let observed = self.attention.observe_on(block, [q, k], &self.lane);
-        observed.map_err(|error| self.lane.group.explain(error))?;
+        let observed = self.attention.observe_on(block, [q, k], &self.sp_group);
+        observed.map_err(|error| self.sp_group.group.explain(error))?;
         if self.orders.measure[block] {
             let measured = self.measure_union(block, [q, k]);
-            measured.map_err(|error| self.lane.group.explain(error))?;
+            measured.map_err(|error| self.sp_group.group.explain(error))?;
         }
         Ok(())
     }
 
     /// The block's plan, if there is such a block and the tensors fit.
     fn plan(&self, block: usize, tensors: &[&Tensor<4>]) -> Result<&BlockPlan, Error> {
-        check(&self.lane.group, &self.lane.placement, tensors)?;
+        check(&self.sp_group.group, &self.sp_group.placement, tensors)?;
         let plans = self.plans();
         let refuse = || format!("there is no block {block}: the model has {}", plans.len());
         plans.get(block).ok_or_else(|| Error::Invalid(refuse()))
@@ -92,12 +99,12 @@ impl Split<'_> {
     fn measure_union(&self, block: usize, [q, k]: [&Tensor<4>; 2]) -> Result<(), Error> {
         let (
             attention,
-            Lane {
+            SpGroup {
                 group, placement, ..
             },
-        ) = (self.attention, &self.lane);
+        ) = (self.attention, &self.sp_group);
         let heads: Vec<usize> = (0..q.dims()[1]).collect();
-        let Some(selection) = attention.select_on(block, &heads, [q, k], &self.lane)? else {
+        let Some(selection) = attention.select_on(block, &heads, [q, k], &self.sp_group)? else {
             return Ok(());
         };
         let unions = Lists::read(&selection, q)?.unions(placement.tokens());

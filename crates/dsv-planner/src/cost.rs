@@ -18,9 +18,9 @@ pub(crate) struct Grid<'a> {
     pub job: &'a Job,
     pub strategy: Strategy,
     speed: f64,
-    team: Links,
-    lane: Links,
-    /// Tokens of a team.
+    hp_group: Links,
+    sp_group: Links,
+    /// Tokens of an HP group.
     queries: f64,
     /// Bytes of one token in one head, over the batch.
     row: f64,
@@ -40,37 +40,37 @@ impl<'a> Grid<'a> {
             job,
             strategy,
             speed: cluster.0.gpu.speed,
-            team: links(strategy.sequence_ranks, Strategy::team),
-            lane: links(strategy.head_ranks, Strategy::lane),
+            hp_group: links(strategy.sequence_ranks, Strategy::hp_group),
+            sp_group: links(strategy.head_ranks, Strategy::sp_group),
             queries: job.tokens_of(strategy.head_ranks),
             row: (job.batch * job.model.head_dim) as f64 * VALUE_BYTES,
         }
     }
 
-    /// The all-to-alls' seconds in a step for each head of the fullest lane. Each pass moves four
+    /// The all-to-alls' seconds in a step for each head of the fullest SP group. Each pass moves four
     /// tensors, and nothing hides them.
     pub fn seconds_a_head(&self) -> f64 {
         let foreign = self.job.tokens_of(1) * (self.strategy.head_ranks - 1) as f64;
         let bytes = 4.0 * foreign * self.row;
-        self.in_a_step([bytes * self.team.spread + self.kernels(false).copy(bytes); 2])
+        self.in_a_step([bytes * self.hp_group.spread + self.kernels(false).copy(bytes); 2])
     }
 
-    /// A lane's seconds in a step, apart from the all-to-alls' bytes.
-    pub fn lane_seconds(&self, load: Load, sparse: bool) -> f64 {
-        let (job, links, kernels) = (self.job, self.lane, self.kernels(sparse));
-        let (keys, teams) = (job.tokens as f64, self.strategy.sequence_ranks as f64);
+    /// An SP group's seconds in a step, apart from the all-to-alls' bytes.
+    pub fn sp_group_seconds(&self, load: Load, sparse: bool) -> f64 {
+        let (job, links, kernels) = (self.job, self.sp_group, self.kernels(sparse));
+        let (keys, hp_groups) = (job.tokens as f64, self.strategy.sequence_ranks as f64);
         let pairs = job.batch as f64 * self.queries * keys;
         let work = kernels.attention(pairs * load.density, job.model.head_dim as f64);
         let (remote, pair) = (keys - self.queries, 2.0 * self.row);
         let unpacking = kernels.copy(load.heads * keys * pair);
         let [forward, backward] = match self.strategy.routing {
-            _ if teams == 1.0 => work.map(|work| work + CALL_SECONDS),
+            _ if hp_groups == 1.0 => work.map(|work| work + CALL_SECONDS),
             Routing::Direct => work.map(|work| {
                 let chunks = self.strategy.chunks(job.model.heads) as f64;
                 let bytes = load.reach * remote * pair;
                 let wire = bytes * links.spread + chunks * links.latency;
                 // Local keys hide the first chunk, and each chunk's work hides the next.
-                let far = work * (1.0 - 1.0 / teams);
+                let far = work * (1.0 - 1.0 / hp_groups);
                 let ends = work.max(wire / chunks + far).max(wire + far / chunks);
                 let packing = kernels.copy(bytes) + unpacking;
                 ends + wire * links.interference + packing + (1.0 + chunks) * CALL_SECONDS
@@ -79,8 +79,8 @@ impl<'a> Grid<'a> {
             Routing::Ring => [(work[0], 1.0), (work[1], 2.0)].map(|(work, tensors)| {
                 let bytes = load.heads * self.queries * pair;
                 let wire = tensors * bytes * links.to_next + links.latency;
-                let step = work / teams + CALL_SECONDS + kernels.copy(bytes);
-                step + (teams - 1.0) * (step.max(wire) + wire * links.interference)
+                let step = work / hp_groups + CALL_SECONDS + kernels.copy(bytes);
+                step + (hp_groups - 1.0) * (step.max(wire) + wire * links.interference)
             }),
             Routing::AllGather => work.map(|work| {
                 let wire = load.heads * remote * pair * links.spread + links.latency;
@@ -88,16 +88,18 @@ impl<'a> Grid<'a> {
             }),
         };
         let mut choosing = kernels.selection(pairs * load.heads);
-        if sparse && teams > 1.0 {
+        if sparse && hp_groups > 1.0 {
             let rows = job.batch as f64 * load.heads * remote / summary_run(job.grain.unit) as f64;
             choosing += rows * PREDICTOR_RANK * VALUE_BYTES * links.spread + links.latency;
             choosing += f64::from(self.strategy.routing == Routing::Direct) * links.latency;
         }
-        self.in_a_step([choosing + forward, backward].map(|pass| pass + 2.0 * self.team.latency))
+        self.in_a_step(
+            [choosing + forward, backward].map(|pass| pass + 2.0 * self.hp_group.latency),
+        )
     }
 
-    /// The bytes that a lane holds at its peak, beyond the block's own activations.
-    pub fn lane_bytes(&self, load: Load) -> f64 {
+    /// The bytes that an SP group holds at its peak, beyond the block's own activations.
+    pub fn sp_group_bytes(&self, load: Load) -> f64 {
         let (keys, pair) = (self.job.tokens as f64, 2.0 * self.row);
         let own = load.heads * self.queries * pair;
         let swapped = f64::from(self.strategy.head_ranks > 1) * 2.0 * own;

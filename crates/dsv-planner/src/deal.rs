@@ -1,4 +1,4 @@
-//! Deals heads to lanes so that the slowest lane ends soonest.
+//! Deals heads to SP groups so that the slowest SP group ends soonest.
 
 use std::ops::{Add, Sub};
 
@@ -10,7 +10,7 @@ pub(crate) const MAX_HEADS: usize = 256;
 /// have 26,442, so up to there the answer is always the best.
 const VISITS: usize = 30_000;
 
-/// What some heads ask of a lane.
+/// What some heads ask of an SP group.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Load {
     pub heads: f64,
@@ -70,28 +70,28 @@ pub fn deal_heads(loads: &[f64], ranks: usize) -> Result<Vec<Vec<usize>>, Error>
     };
     let dealer = Dealer {
         loads: &loads.iter().map(load).collect::<Vec<_>>(),
-        lanes: ranks,
+        sp_groups: ranks,
         per_head: 0.0,
-        lane_cost: |load: Load| load.density,
+        sp_group_cost: |load: Load| load.density,
     };
     let (_, heads) = dealer.best(f64::INFINITY).expect("every deal is finite");
     Ok(heads)
 }
 
-/// A deal costs its dearest lane, plus `per_head` for each head of its fullest lane. `lane_cost`
-/// is convex and never falls as a load grows; it may be infinite.
+/// A deal costs as much as its slowest SP group, plus `per_head` for each head of its fullest one.
+/// `sp_group_cost` is convex and never falls as a load grows; it may be infinite.
 pub(crate) struct Dealer<'a, F> {
     pub loads: &'a [Load],
-    pub lanes: usize,
+    pub sp_groups: usize,
     pub per_head: f64,
-    pub lane_cost: F,
+    pub sp_group_cost: F,
 }
 
 struct Search {
     /// Heads, the heaviest first.
     order: Vec<usize>,
-    lanes: Vec<Load>,
-    lane_of: Vec<usize>,
+    sp_groups: Vec<Load>,
+    sp_group_of: Vec<usize>,
     best: Option<Vec<usize>>,
     ceiling: f64,
     visits: usize,
@@ -109,74 +109,79 @@ impl<F: Fn(Load) -> f64> Dealer<'_, F> {
         let heads = self.loads.len();
         let mut order: Vec<usize> = (0..heads).collect();
         order.sort_by(|&a, &b| self.loads[b].density.total_cmp(&self.loads[a].density));
-        let even = (0..heads).map(|head| head * self.lanes / heads).collect();
+        let even = (0..heads)
+            .map(|head| head * self.sp_groups / heads)
+            .collect();
         let starts = [self.greedy(&order), even];
         let mut search = Search {
             order,
-            lanes: vec![Load::default(); self.lanes],
-            lane_of: vec![0; heads],
+            sp_groups: vec![Load::default(); self.sp_groups],
+            sp_group_of: vec![0; heads],
             best: None,
             ceiling,
             visits: 0,
         };
-        for mut lane_of in starts {
-            let cost = self.improve(&mut lane_of);
+        for mut sp_group_of in starts {
+            let cost = self.improve(&mut sp_group_of);
             if cost < search.ceiling {
-                (search.ceiling, search.best) = (cost, Some(lane_of));
+                (search.ceiling, search.best) = (cost, Some(sp_group_of));
             }
         }
         self.descend(&mut search, 0, self.least());
-        let (lane_of, mut heads) = (search.best?, vec![Vec::new(); self.lanes]);
+        let (sp_group_of, mut heads) = (search.best?, vec![Vec::new(); self.sp_groups]);
         for head in search.order {
-            heads[lane_of[head]].push(head);
+            heads[sp_group_of[head]].push(head);
         }
         Some((search.ceiling, heads))
     }
 
-    /// The least that the dearest lane can cost, and that the fullest can hold.
+    /// The least that the dearest SP group can cost, and that the fullest can hold.
     fn least(&self) -> (f64, f64) {
-        let share = 1.0 / self.lanes as f64;
+        let share = 1.0 / self.sp_groups as f64;
         let loads = self.loads.iter();
         let mean = loads.fold(Load::default(), |sum, &load| sum.plus(load, share));
-        let costs = self.loads.iter().map(|&load| (self.lane_cost)(load));
-        let fullest = self.loads.len().div_ceil(self.lanes) as f64;
-        (costs.fold((self.lane_cost)(mean), f64::max), fullest)
+        let costs = self.loads.iter().map(|&load| (self.sp_group_cost)(load));
+        let fullest = self.loads.len().div_ceil(self.sp_groups) as f64;
+        (costs.fold((self.sp_group_cost)(mean), f64::max), fullest)
     }
 
     fn greedy(&self, order: &[usize]) -> Vec<usize> {
-        let (mut sums, mut lane_of) = (vec![0.0_f64; self.lanes], vec![0; order.len()]);
+        let (mut sums, mut sp_group_of) = (vec![0.0_f64; self.sp_groups], vec![0; order.len()]);
         for &head in order {
-            let lightest = (0..self.lanes).min_by(|&a, &b| sums[a].total_cmp(&sums[b]));
-            lane_of[head] = lightest.unwrap_or(0);
-            sums[lane_of[head]] += self.loads[head].density;
+            let lightest = (0..self.sp_groups).min_by(|&a, &b| sums[a].total_cmp(&sums[b]));
+            sp_group_of[head] = lightest.unwrap_or(0);
+            sums[sp_group_of[head]] += self.loads[head].density;
         }
-        lane_of
+        sp_group_of
     }
 
-    /// Swaps heads out of the dearest lane while that helps, and returns the deal's cost.
-    fn improve(&self, lane_of: &mut [usize]) -> f64 {
-        let heads = lane_of.len();
+    /// Swaps heads out of the dearest SP group while that helps, and returns the deal's cost.
+    fn improve(&self, sp_group_of: &mut [usize]) -> f64 {
+        let heads = sp_group_of.len();
         let mut swaps = 0;
         loop {
-            let mut lanes = vec![Load::default(); self.lanes];
-            for (&lane, &load) in lane_of.iter().zip(self.loads) {
-                lanes[lane] = lanes[lane] + load;
+            let mut sp_groups = vec![Load::default(); self.sp_groups];
+            for (&sp_group, &load) in sp_group_of.iter().zip(self.loads) {
+                sp_groups[sp_group] = sp_groups[sp_group] + load;
             }
-            let costs = lanes.iter().map(|&load| (self.lane_cost)(load)).enumerate();
+            let costs = sp_groups
+                .iter()
+                .map(|&load| (self.sp_group_cost)(load))
+                .enumerate();
             let (dearest, cost) = costs.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
             let after = |&(ours, theirs): &(usize, usize)| {
                 let change = self.loads[theirs] - self.loads[ours];
-                let other = (self.lane_cost)(lanes[lane_of[theirs]] - change);
-                (self.lane_cost)(lanes[dearest] + change).max(other)
+                let other = (self.sp_group_cost)(sp_groups[sp_group_of[theirs]] - change);
+                (self.sp_group_cost)(sp_groups[dearest] + change).max(other)
             };
             let helpful = (0..heads)
-                .filter(|&ours| lane_of[ours] == dearest)
+                .filter(|&ours| sp_group_of[ours] == dearest)
                 .flat_map(|ours| (0..heads).map(move |theirs| (ours, theirs)))
-                .find(|pair| lane_of[pair.1] != dearest && after(pair) < cost * (1.0 - 1e-9));
+                .find(|pair| sp_group_of[pair.1] != dearest && after(pair) < cost * (1.0 - 1e-9));
             match helpful {
-                Some((ours, theirs)) if swaps < 4 * heads => lane_of.swap(ours, theirs),
+                Some((ours, theirs)) if swaps < 4 * heads => sp_group_of.swap(ours, theirs),
                 _ => {
-                    let fullest = lanes.iter().map(|load| load.heads).fold(0.0, f64::max);
+                    let fullest = sp_groups.iter().map(|load| load.heads).fold(0.0, f64::max);
                     return cost + self.per_head * fullest;
                 }
             }
@@ -184,27 +189,30 @@ impl<F: Fn(Load) -> f64> Dealer<'_, F> {
         }
     }
 
-    /// Branch and bound. Lanes are alike, so a head tries only the first of the empty ones.
+    /// Branch and bound. SP groups are alike, so a head tries only the first of the empty ones.
     fn descend(&self, search: &mut Search, depth: usize, (dearest, fullest): (f64, f64)) {
         let cost = dearest + self.per_head * fullest;
         if cost >= search.ceiling * (1.0 - 1e-12) {
             return;
         }
         let Some(&head) = search.order.get(depth) else {
-            (search.ceiling, search.best) = (cost, Some(search.lane_of.clone()));
+            (search.ceiling, search.best) = (cost, Some(search.sp_group_of.clone()));
             return;
         };
-        for lane in 0..self.lanes {
+        for sp_group in 0..self.sp_groups {
             if search.visits == VISITS {
                 return;
             }
-            let before = search.lanes[lane];
+            let before = search.sp_groups[sp_group];
             let load = before + self.loads[head];
-            (search.lanes[lane], search.lane_of[head]) = (load, lane);
+            (search.sp_groups[sp_group], search.sp_group_of[head]) = (load, sp_group);
             search.visits += 1;
-            let worst = (dearest.max((self.lane_cost)(load)), fullest.max(load.heads));
+            let worst = (
+                dearest.max((self.sp_group_cost)(load)),
+                fullest.max(load.heads),
+            );
             self.descend(search, depth + 1, worst);
-            search.lanes[lane] = before;
+            search.sp_groups[sp_group] = before;
             if before.heads == 0.0 {
                 return;
             }

@@ -135,12 +135,15 @@ impl Demand {
         union
     }
 
-    /// For each head, the share of other teams' units that the hungriest team wants.
+    /// For each head, the share of other HP groups' units that the hungriest HP group wants.
     pub(crate) fn reach(&self, strategy: Strategy, heads: usize) -> Vec<f64> {
-        let teams = self.placement.among_teams(strategy);
+        let hp_groups = self.placement.among_hp_groups(strategy);
         let mut reach = vec![0.0_f64; heads];
-        for team in 0..strategy.sequence_ranks {
-            let (ranks, own) = (strategy.team(team), teams.held(team, self.grain.unit));
+        for hp_group in 0..strategy.sequence_ranks {
+            let (ranks, own) = (
+                strategy.hp_group(hp_group),
+                hp_groups.held(hp_group, self.grain.unit),
+            );
             let remote = (self.units() - own.len()) * (self.lines / heads);
             let mut wanted = vec![0; heads];
             for line in 0..self.lines {

@@ -63,10 +63,10 @@ pub struct BlockLoad {
     spreads: Vec<Spread>,
 }
 
-/// For each head, the m for which a team wants 1 - (1 - density)^m of the remote keys.
+/// For each head, the m for which an HP group wants 1 - (1 - density)^m of the remote keys.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Spread {
-    teams: usize,
+    hp_groups: usize,
     order: Order,
     heads: Vec<f64>,
 }
@@ -106,7 +106,7 @@ impl BlockLoad {
         }
         let missed = |share: f64| (1.0 - share.min(1.0 - 1e-6)).ln();
         let spread = |strategy: Strategy| Spread {
-            teams: strategy.sequence_ranks,
+            hp_groups: strategy.sequence_ranks,
             order: strategy.order,
             heads: (demand
                 .reach(strategy, densities.len())
@@ -130,8 +130,8 @@ impl BlockLoad {
     /// Each head's load. A grid that was not measured takes the spread of the most similar one.
     pub(crate) fn loads(&self, job: &Job, strategy: Strategy) -> Vec<Load> {
         let distance = |spread: &&Spread| {
-            let teams = spread.teams.abs_diff(strategy.sequence_ranks);
-            (teams, spread.order != strategy.order)
+            let hp_groups = spread.hp_groups.abs_diff(strategy.sequence_ranks);
+            (hp_groups, spread.order != strategy.order)
         };
         let measured = self.spreads.iter().min_by_key(distance);
         let tail = f64::from(job.grain.tail) / TAIL_RUN as f64;

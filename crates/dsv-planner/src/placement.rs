@@ -117,17 +117,17 @@ impl Placement {
         self.spans_of(rank).flat_map(runs).collect()
     }
 
-    /// The placement among the teams of `strategy`, once each has pooled its ranks' tokens.
+    /// The placement among the HP groups of `strategy`, once each has pooled its ranks' tokens.
     /// The strategy must be for this many ranks.
     #[must_use]
     #[doc(hidden)]
-    pub fn among_teams(&self, strategy: Strategy) -> Self {
-        let teams = self.owners.iter().map(|&rank| strategy.place(rank).0);
+    pub fn among_hp_groups(&self, strategy: Strategy) -> Self {
+        let hp_groups = self.owners.iter().map(|&rank| strategy.place(rank).0);
         Self::of_owners(
             self.tokens,
             self.span,
             strategy.sequence_ranks,
-            teams.collect(),
+            hp_groups.collect(),
         )
     }
 

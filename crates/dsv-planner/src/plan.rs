@@ -123,10 +123,10 @@ fn fastest(grids: &[Grid], block: &BlockLoad, allowance: f64) -> Option<BlockPla
     let dealers = grids.iter().zip(&loads).map(|(grid, loads)| {
         let dealer = Dealer {
             loads,
-            lanes: grid.strategy.head_ranks,
+            sp_groups: grid.strategy.head_ranks,
             per_head: grid.seconds_a_head(),
-            lane_cost: move |load| match grid.lane_bytes(load) <= allowance {
-                true => grid.lane_seconds(load, sparse),
+            sp_group_cost: move |load| match grid.sp_group_bytes(load) <= allowance {
+                true => grid.sp_group_seconds(load, sparse),
                 false => f64::INFINITY,
             },
         };
@@ -162,15 +162,15 @@ pub fn simulate(job: &Job, cluster: &Cluster, plans: &[BlockPlan]) -> Result<Pla
         let grid = Grid::new(job, cluster, plan.strategy);
         let (loads, sparse) = (block.loads(job, plan.strategy), block.densities().is_some());
         let most = |of: &dyn Fn(Load) -> f64| {
-            let lanes = plan.heads.iter().map(|heads| Load::of(heads, &loads));
-            lanes.map(of).fold(0.0, f64::max)
+            let sp_groups = plan.heads.iter().map(|heads| Load::of(heads, &loads));
+            sp_groups.map(of).fold(0.0, f64::max)
         };
         blocks.push(PlannedBlock {
             plan: plan.clone(),
             density: loads.iter().map(|load| load.density).sum::<f64>() / loads.len() as f64,
-            seconds: most(&|load| grid.lane_seconds(load, sparse))
+            seconds: most(&|load| grid.sp_group_seconds(load, sparse))
                 + most(&|load| load.heads) * grid.seconds_a_head(),
-            memory_gib: most(&|load| grid.lane_bytes(load)) / GIB,
+            memory_gib: most(&|load| grid.sp_group_bytes(load)) / GIB,
         });
     }
     let fixed = Fixed::new(job, cluster);

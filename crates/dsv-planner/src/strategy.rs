@@ -1,7 +1,8 @@
 //! How one block's attention is shared among ranks.
 //!
-//! Ranks form a grid. The ranks of a *team* pool their tokens and deal the heads among themselves.
-//! The ranks of a *lane*, one from each team, have the same heads and exchange keys.
+//! Ranks form a grid. The ranks of a *head-parallel (HP) group* pool their tokens and deal the heads
+//! among themselves. The ranks of a *sequence-parallel (SP) group*, one from each HP group, have the
+//! same heads and exchange keys.
 
 use std::fmt;
 
@@ -35,13 +36,13 @@ pub enum Routing {
     AllGather,
 }
 
-/// The grid of ranks, and the routing within its lanes.
+/// The grid of ranks, and the routing within its SP groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Strategy {
-    /// Ranks in a team: the head-wise degree.
+    /// Ranks in an HP group: the head-wise degree.
     pub head_ranks: usize,
-    /// Ranks in a lane: the sequence-wise degree.
+    /// Ranks in an SP group: the sequence-wise degree.
     pub sequence_ranks: usize,
     /// Which of the two are neighbours.
     pub order: Order,
@@ -70,15 +71,20 @@ impl Strategy {
         Self::new(1, ranks, Order::default(), routing)
     }
 
-    /// Every distinct strategy for `ranks`. Only the head-wise one may have more lanes than heads.
+    /// Every distinct strategy for `ranks`. Only the head-wise one may have more SP groups than
+    /// heads.
     #[doc(hidden)]
     pub fn all(ranks: usize, heads: usize) -> Vec<Self> {
         let mut all = vec![Self::head_wise(ranks)];
-        for lanes in (1..ranks).filter(|&lanes| lanes <= heads && ranks.is_multiple_of(lanes)) {
+        for sp_groups in
+            (1..ranks).filter(|&sp_groups| sp_groups <= heads && ranks.is_multiple_of(sp_groups))
+        {
             let orders = [Order::HeadsInside, Order::KeysInside];
-            for &order in &orders[..lanes.min(2)] {
+            for &order in &orders[..sp_groups.min(2)] {
                 let routings = [Routing::Direct, Routing::Ring, Routing::AllGather];
-                all.extend(routings.map(|routing| Self::new(lanes, ranks / lanes, order, routing)));
+                all.extend(
+                    routings.map(|routing| Self::new(sp_groups, ranks / sp_groups, order, routing)),
+                );
             }
         }
         all
@@ -89,7 +95,7 @@ impl Strategy {
         self.head_ranks.saturating_mul(self.sequence_ranks)
     }
 
-    /// The team and the lane of `rank`.
+    /// The HP group and the SP group of `rank`.
     #[doc(hidden)]
     pub fn place(self, rank: usize) -> (usize, usize) {
         match self.order {
@@ -98,30 +104,34 @@ impl Strategy {
         }
     }
 
-    /// The ranks of a team, lane by lane.
+    /// The ranks of an HP group, SP group by SP group.
     #[doc(hidden)]
-    pub fn team(self, team: usize) -> Vec<usize> {
-        let lanes = 0..self.head_ranks;
-        lanes.map(|lane| self.rank(team, lane)).collect()
+    pub fn hp_group(self, hp_group: usize) -> Vec<usize> {
+        let sp_groups = 0..self.head_ranks;
+        sp_groups
+            .map(|sp_group| self.rank(hp_group, sp_group))
+            .collect()
     }
 
-    /// The ranks of a lane, team by team.
+    /// The ranks of an SP group, HP group by HP group.
     #[doc(hidden)]
-    pub fn lane(self, lane: usize) -> Vec<usize> {
-        let teams = 0..self.sequence_ranks;
-        teams.map(|team| self.rank(team, lane)).collect()
+    pub fn sp_group(self, sp_group: usize) -> Vec<usize> {
+        let hp_groups = 0..self.sequence_ranks;
+        hp_groups
+            .map(|hp_group| self.rank(hp_group, sp_group))
+            .collect()
     }
 
-    /// The most chunks of heads in which a lane's keys travel by direct routing.
+    /// The most chunks of heads in which an SP group's keys travel by direct routing.
     #[doc(hidden)]
     pub fn chunks(self, heads: usize) -> usize {
         (heads / self.head_ranks).clamp(1, 4)
     }
 
-    fn rank(self, team: usize, lane: usize) -> usize {
+    fn rank(self, hp_group: usize, sp_group: usize) -> usize {
         match self.order {
-            Order::HeadsInside => team * self.head_ranks + lane,
-            Order::KeysInside => lane * self.sequence_ranks + team,
+            Order::HeadsInside => hp_group * self.head_ranks + sp_group,
+            Order::KeysInside => sp_group * self.sequence_ranks + hp_group,
         }
     }
 }
@@ -148,28 +158,28 @@ impl fmt::Display for Strategy {
     }
 }
 
-/// A strategy, and the heads of each of its lanes.
+/// A strategy, and the heads of each of its SP groups.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BlockPlan {
     /// The grid and the routing.
     #[serde(flatten)]
     pub strategy: Strategy,
-    /// Each lane's heads, in the order in which their keys travel.
+    /// Each SP group's heads, in the order in which their keys travel.
     pub heads: Vec<Vec<usize>>,
 }
 
 impl BlockPlan {
-    /// `heads` lists each lane's heads.
+    /// `heads` lists each SP group's heads.
     pub fn new(strategy: Strategy, heads: Vec<Vec<usize>>) -> Self {
         Self { strategy, heads }
     }
 
-    /// Gives each lane a run of the heads, as evenly as their number allows.
+    /// Gives each SP group a run of the heads, as evenly as their number allows.
     pub fn even(strategy: Strategy, heads: usize) -> Self {
-        let lanes = strategy.head_ranks.min(MAX_RANKS);
-        let start = |lane: usize| (heads * lane).div_ceil(lanes);
-        let runs = (0..lanes).map(|lane| (start(lane)..start(lane + 1)).collect());
+        let sp_groups = strategy.head_ranks.min(MAX_RANKS);
+        let start = |sp_group: usize| (heads * sp_group).div_ceil(sp_groups);
+        let runs = (0..sp_groups).map(|sp_group| (start(sp_group)..start(sp_group + 1)).collect());
         Self::new(strategy, runs.collect())
     }
 

@@ -154,9 +154,11 @@ pub fn predict_traffic(
             "the demand was made for another placement, batch or number of heads".into(),
         ));
     }
-    let (strategy, teams) = (plan.strategy, placement.among_teams(plan.strategy));
-    let (parts, row) = (teams.ranks(), tensors.head_dim * tensors.value_bytes);
-    let held: Vec<usize> = (0..parts).map(|team| teams.count(team)).collect();
+    let (strategy, hp_groups) = (plan.strategy, placement.among_hp_groups(plan.strategy));
+    let (parts, row) = (hp_groups.ranks(), tensors.head_dim * tensors.value_bytes);
+    let held: Vec<usize> = (0..parts)
+        .map(|hp_group| hp_groups.count(hp_group))
+        .collect();
     let mut sent = vec![Passes::default(); placement.ranks()];
     let mut count = |rank: usize, kinds: [Option<Kind>; 2], bytes: usize| {
         let Passes { forward, backward } = &mut sent[rank];
@@ -166,31 +168,34 @@ pub fn predict_traffic(
     };
     let (forward, backward) = (|kind| [Some(kind), None], |kind| [None, Some(kind)]);
     for rank in 0..placement.ranks() {
-        let ((team, lane), own) = (strategy.place(rank), placement.count(rank));
-        let (heads, peers) = (&plan.heads[lane], strategy.lane(lane));
-        let (lines, remote) = (tensors.batch * heads.len(), teams.tokens() - held[team]);
+        let ((hp_group, sp_group), own) = (strategy.place(rank), placement.count(rank));
+        let (heads, peers) = (&plan.heads[sp_group], strategy.sp_group(sp_group));
+        let (lines, remote) = (
+            tensors.batch * heads.len(),
+            hp_groups.tokens() - held[hp_group],
+        );
 
         // Q, K and V go out and the output comes back; their gradients go the other way.
         let out = tensors.batch * (tensors.heads - heads.len()) * own * row;
-        let back = lines * (held[team] - own) * row;
+        let back = lines * (held[hp_group] - own) * row;
         count(rank, forward(Kind::Heads), 3 * out + back);
         count(rank, backward(Kind::Heads), out + 3 * back);
 
         if let Some(demand) = demand {
-            let rows = held[team].div_ceil(summary_run(demand.grain.unit));
+            let rows = held[hp_group].div_ceil(summary_run(demand.grain.unit));
             let bytes = lines * rows * tensors.predictor_rank * tensors.value_bytes;
             count(rank, forward(Kind::Summaries), bytes * (parts - 1));
         }
         let pair = 2 * row;
         match (strategy.routing, demand) {
             (Routing::Direct, Some(demand)) => {
-                let (unit, members) = (demand.grain.unit, strategy.team(team));
+                let (unit, members) = (demand.grain.unit, strategy.hp_group(hp_group));
                 let items = (0..tensors.batch).map(|item| item * tensors.heads);
                 let mut rows = vec![[0; 2]; parts];
                 for line in items.flat_map(|first| heads.iter().map(move |head| first + head)) {
-                    count_rows(demand, &teams, &demand.union(&members, line), &mut rows);
+                    count_rows(demand, &hp_groups, &demand.union(&members, line), &mut rows);
                 }
-                for owner in (0..parts).filter(|&owner| owner != team) {
+                for owner in (0..parts).filter(|&owner| owner != hp_group) {
                     let mask = (lines * held[owner].div_ceil(unit)).div_ceil(8);
                     let [keys, tail] = rows[owner].map(|rows| rows * pair);
                     count(rank, forward(Kind::Demands), mask);
@@ -201,12 +206,12 @@ pub fn predict_traffic(
                 }
             }
             (Routing::Ring, _) => {
-                let relayed = teams.tokens() - held[(team + 1) % parts];
+                let relayed = hp_groups.tokens() - held[(hp_group + 1) % parts];
                 count(rank, [Some(Kind::Keys); 2], lines * relayed * pair);
                 count(rank, backward(Kind::KeyGradients), lines * remote * pair);
             }
             _ => {
-                let copies = held[team] * (parts - 1);
+                let copies = held[hp_group] * (parts - 1);
                 count(rank, forward(Kind::Keys), lines * copies * pair);
                 count(rank, backward(Kind::KeyGradients), lines * remote * pair);
             }
@@ -216,16 +221,16 @@ pub fn predict_traffic(
 }
 
 /// Adds to each owner's `rows` the keys that are wanted of it, and the runs that need a mean.
-fn count_rows(demand: &Demand, teams: &Placement, wanted: &[bool], rows: &mut [[usize; 2]]) {
-    let (unit, tokens) = (demand.grain.unit, teams.tokens());
+fn count_rows(demand: &Demand, hp_groups: &Placement, wanted: &[bool], rows: &mut [[usize; 2]]) {
+    let (unit, tokens) = (demand.grain.unit, hp_groups.tokens());
     for first in (0..wanted.len())
         .filter(|&at| wanted[at])
         .map(|at| at * unit)
     {
-        rows[teams.owner(first)][0] += unit.min(tokens - first);
+        rows[hp_groups.owner(first)][0] += unit.min(tokens - first);
     }
     for first in (0..tokens).step_by(TAIL_RUN).filter(|_| demand.grain.tail) {
         let units = first / unit..tokens.min(first + TAIL_RUN).div_ceil(unit);
-        rows[teams.owner(first)][1] += usize::from(wanted[units].contains(&false));
+        rows[hp_groups.owner(first)][1] += usize::from(wanted[units].contains(&false));
     }
 }

@@ -38,8 +38,8 @@ fn main() -> Result<(), Error> {
         let ((q, k), key) = (queries_and_keys(&device), Key::new(step, "sample"));
         let sample = Sample::for_learning(&q, &k, pattern, key)?;
         recalls.push(sample.recall(&predictor.select(&q, &k, pattern, &budgets)?)?);
-        let lesson = predictor.study(&q, &k, &sample)?;
-        optimizer.step(&mut predictor, lesson.gradient, config.learning_rate);
+        let loss = predictor.study(&q, &k, &sample)?;
+        optimizer.step(&mut predictor, loss.gradient, config.learning_rate);
     }
     let [first, last] = [&recalls[..20], &recalls[580..]].map(|it| it.iter().sum::<f32>() / 20.0);
     println!("an eighth of the keys held {first:.2} of the attention, and now holds {last:.2}");

@@ -17,8 +17,8 @@
 //! let mut predictor = PredictorConfig::default().init(2, 32, Key::new(0, "weights"), &device)?;
 //! let mut optimizer = Optimizer::new(&predictor);
 //! let sample = Sample::for_learning(&q, &k, pattern, Key::new(0, "sample"))?;
-//! let lesson = predictor.study(&q, &k, &sample)?;
-//! optimizer.step(&mut predictor, lesson.gradient, 0.003);
+//! let loss = predictor.study(&q, &k, &sample)?;
+//! optimizer.step(&mut predictor, loss.gradient, 0.003);
 //!
 //! let selection = predictor.select(&q, &k, pattern, &[Density::new(0.25)?; 2])?;
 //! assert_eq!(selection.density().get(), 0.25);
@@ -46,7 +46,7 @@ pub use budget::share_density;
 pub use dispatch::Calibration;
 pub use dsv_kernels::{Density, Error, Pattern, Selection, Summary, Unit};
 pub use dsv_random::Key;
-pub use loss::{Lesson, Loss};
+pub use loss::{Lesson, Loss, PredictorLoss};
 pub use optimizer::Optimizer;
 pub use overlap::critical_overlap;
 pub use predictor::{Predictor, PredictorConfig, pooled};

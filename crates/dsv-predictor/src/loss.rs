@@ -29,7 +29,7 @@ pub enum Loss {
 /// A predictor's loss on one sample, and its gradient.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Lesson {
+pub struct PredictorLoss {
     /// One value.
     pub loss: Tensor<1>,
     /// With the shape of the predictor's weights.
@@ -38,9 +38,17 @@ pub struct Lesson {
     pub(crate) predicted: Tensor<4>,
 }
 
+/// Another name for [`PredictorLoss`].
+pub type Lesson = PredictorLoss;
+
 impl Predictor {
     /// Takes the loss on `sample`, which was drawn from this `q` and `k`.
-    pub fn study(&self, q: &Tensor<4>, k: &Tensor<4>, sample: &Sample) -> Result<Lesson, Error> {
+    pub fn study(
+        &self,
+        q: &Tensor<4>,
+        k: &Tensor<4>,
+        sample: &Sample,
+    ) -> Result<PredictorLoss, Error> {
         self.study_on(q, k, sample, &OneRank)
     }
 
@@ -53,7 +61,7 @@ impl Predictor {
         k: &Tensor<4>,
         sample: &Sample,
         shards: &dyn Shards,
-    ) -> Result<Lesson, Error> {
+    ) -> Result<PredictorLoss, Error> {
         let (own, run) = (k.dims()[2], key_run(sample.pattern));
         let (queries, keys) = self.summarise(q, k, sample.pattern)?;
         let (sampled, keys) = (sample.rows(&queries, shards)?, keys.rows());
@@ -81,7 +89,7 @@ impl Predictor {
             let part = keys.swap_dims(2, 3).matmul(held).sum_dim(0) * shards.ranks() as f32;
             gradient = gradient + Tensor::cat(vec![part.zeros_like(), part], 0);
         }
-        Ok(Lesson {
+        Ok(PredictorLoss {
             loss: loss.inner(),
             gradient,
             predicted: predicted.inner(),

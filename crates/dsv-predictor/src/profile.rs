@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::sample::rows_at;
 use crate::shards::count_critical_keys;
-use crate::{Lesson, OneRank, Sample, Shards};
+use crate::{OneRank, PredictorLoss, Sample, Shards};
 
 /// The densities at which recall is kept; between them it is interpolated.
 pub(crate) const GRID: [f32; 12] = [
@@ -37,9 +37,9 @@ pub struct Observation {
 }
 
 impl Observation {
-    /// Sets a lesson's prediction beside its sample's truth, and counts critical keys.
-    pub fn new(sample: &Sample, lesson: &Lesson, k: &Tensor<4>) -> Result<Self, Error> {
-        Self::of_scores(sample, lesson.predicted.clone(), k, &OneRank)
+    /// Sets a loss's prediction beside its sample's truth, and counts critical keys.
+    pub fn new(sample: &Sample, loss: &PredictorLoss, k: &Tensor<4>) -> Result<Self, Error> {
+        Self::of_scores(sample, loss.predicted.clone(), k, &OneRank)
     }
 
     /// Sets a selection beside its sample's truth. Each sampled group takes the units that `first`

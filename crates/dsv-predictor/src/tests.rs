@@ -55,9 +55,9 @@ fn observe(
     pattern: Pattern,
 ) -> (Sample, Profile) {
     let sample = Sample::for_profiling(q, k, pattern, Key::new(0, "sample")).unwrap();
-    let lesson = predictor.study(q, k, &sample).unwrap();
+    let loss = predictor.study(q, k, &sample).unwrap();
     let mut profile = Profile::new(1);
-    profile.update(0, Observation::new(&sample, &lesson, k).unwrap().read());
+    profile.update(0, Observation::new(&sample, &loss, k).unwrap().read());
     (sample, profile)
 }
 

@@ -11,14 +11,14 @@ use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, of_heads, part_gradients};
 use super::route::{Parcel, Route};
-use super::{Lane, Lists, Pass, pack, unpack};
+use super::{Lists, Pass, SpGroup, pack, unpack};
 use crate::Error;
 use crate::group::Incoming;
 use crate::tensors::{Form, divide};
 
-/// The other ranks of a lane. Every list below has an entry for each, in this order.
+/// The other ranks of an SP group. Every list below has an entry for each, in this order.
 struct Peers {
-    lane: Lane,
+    sp_group: SpGroup,
     form: Form,
     /// The one with the sequence's short last span comes last, as the kernels need.
     ranks: Vec<usize>,
@@ -36,16 +36,16 @@ struct Chunk {
 }
 
 pub(super) fn attend(
-    lane: Lane,
+    sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
     chunks: usize,
 ) -> Result<Pass, Error> {
-    let (peers, keys) = (Peers::new(lane, &q), Tensor::cat(vec![k, v], 3));
+    let (peers, keys) = (Peers::new(sp_group, &q), Tensor::cat(vec![k, v], 3));
     let lists = selection.map(|it| Lists::read(&it, &q)).transpose()?;
     let mut chunks = peers.chunks(lists.as_ref(), keys.dims(), chunks)?;
-    let (own, all) = ([peers.lane.group.rank()], 0..q.dims()[1]);
-    let local = lists.map(|lists| lists.among(all, &peers.lane.placement, &own));
+    let (own, all) = ([peers.sp_group.group.rank()], 0..q.dims()[1]);
+    let local = lists.map(|lists| lists.among(all, &peers.sp_group.placement, &own));
     let local = local.transpose()?;
 
     let mut arriving = Vec::new();
@@ -79,7 +79,10 @@ pub(super) fn attend(
             let (of_queries, of_keys) = peers.beside(|| {
                 part_gradients(queries, keys, chunk.selection.as_ref(), whole, gradient)
             })?;
-            let counts = peers.ranks.iter().map(|&it| peers.lane.placement.count(it));
+            let counts = peers
+                .ranks
+                .iter()
+                .map(|&it| peers.sp_group.placement.count(it));
             let parts = of_keys.split_with_sizes(counts.collect(), 2);
             let parts = chunk.incoming.iter().zip(&parts);
             let parcels = parts
@@ -126,27 +129,31 @@ impl Chunk {
 }
 
 impl Peers {
-    fn new(lane: Lane, like: &Tensor<4>) -> Self {
-        let last = lane.placement.owner(lane.placement.tokens() - 1);
-        let others = (0..lane.group.ranks()).filter(|&rank| rank != lane.group.rank());
+    fn new(sp_group: SpGroup, like: &Tensor<4>) -> Self {
+        let last = sp_group.placement.owner(sp_group.placement.tokens() - 1);
+        let others = (0..sp_group.group.ranks()).filter(|&rank| rank != sp_group.group.rank());
         let mut ranks: Vec<usize> = others.collect();
         ranks.sort_by_key(|&rank| rank == last);
         let form = Form::of(like);
-        Self { lane, form, ranks }
+        Self {
+            sp_group,
+            form,
+            ranks,
+        }
     }
 
     /// Runs attention while parcels are on their way.
     fn beside<T>(&self, attend: impl FnOnce() -> T) -> T {
-        let timeline = self.lane.group.timeline();
+        let timeline = self.sp_group.group.timeline();
         timeline.attention(&self.form.device, || beside_transfers(attend))
     }
 
     /// For each peer, what this rank wants of it and what it wants of this rank: a flag for each
     /// of the owner's units, in each line.
     fn swap_demands(&self, lists: &Lists) -> Result<Vec<[Vec<bool>; 2]>, Error> {
-        let Lane {
+        let SpGroup {
             group, placement, ..
-        } = &self.lane;
+        } = &self.sp_group;
         let (unions, unit) = (
             lists.unions(placement.tokens()),
             lists.pattern.unit().keys(),
@@ -178,7 +185,7 @@ impl Peers {
         count: usize,
     ) -> Result<Vec<Chunk>, Error> {
         let demands = lists.map(|lists| self.swap_demands(lists)).transpose()?;
-        let (placement, count) = (&self.lane.placement, count.min(all_heads));
+        let (placement, count) = (&self.sp_group.placement, count.min(all_heads));
         let chunk = |index: usize| {
             let start = |index: usize| (all_heads * index).div_ceil(count);
             let heads = start(index)..start(index + 1);
@@ -215,7 +222,7 @@ impl Peers {
         mut parcels: Vec<Parcel>,
         expected: &[Route],
     ) -> Result<[Incoming<2>; 2], Error> {
-        let group = &self.lane.group;
+        let group = &self.sp_group.group;
         let mut start = |side: usize| {
             let (mut parts, mut shapes) = (vec![None; group.ranks()], vec![[0; 2]; group.ranks()]);
             for (at, &peer) in self.ranks.iter().enumerate() {

@@ -1,21 +1,21 @@
-//! One block's attention across ranks: a team swaps tokens for heads, each lane attends to its
-//! heads by one of three routings, and the team swaps back.
+//! One block's attention across ranks: an HP group swaps tokens for heads, each SP group attends
+//! to its heads by one of three routings, and the HP group swaps back.
 
 mod direct;
-mod lane;
+mod hp_group;
 mod mask;
 mod partial;
 mod ring;
 mod route;
-mod team;
+mod sp_group;
 
 use burn::tensor::Tensor;
 use dsv_kernels::{Pattern, Selection, backward, forward};
 use dsv_planner::{BlockPlan, Grain, Kind, Placement, Routing};
-pub(crate) use lane::Lane;
+use hp_group::HpGroup;
 pub(crate) use mask::{pack, unpack};
 pub(crate) use partial::Lists;
-use team::Team;
+pub(crate) use sp_group::SpGroup;
 
 use crate::node::{Pullback, attach};
 use crate::tensors::divide;
@@ -36,77 +36,85 @@ pub fn attention(
     selection: Option<&Selection>,
 ) -> Result<Tensor<4>, Error> {
     let [batch, all_heads, ..] = q.dims();
-    attend(group, placement, plan, [q, k, v], |heads, [q, _], lane| {
-        let Some(selection) = selection else {
-            return Ok(None);
-        };
-        let (pattern, lists) = (selection.pattern(), selection.to_lists()?);
-        let groups = pattern.groups(placement.tokens());
-        grain(pattern).check(placement.span())?;
-        if lists.len() != batch * all_heads * groups {
-            return Err(Error::Invalid(format!(
-                "the selection is not for {batch} x {all_heads} heads of {} tokens",
-                placement.tokens()
-            )));
-        }
-        let own = lane.placement.held(lane.group.rank(), pattern.group());
-        let sizes = [batch, heads.len(), q.dims()[2], placement.tokens()];
-        let list = |item: usize, head: usize, group: usize| {
-            lists[(item * all_heads + heads[head]) * groups + own[group]].clone()
-        };
-        Ok(Some(Selection::from_lists(
-            pattern,
-            sizes,
-            &q.device(),
-            list,
-        )?))
-    })
+    attend(
+        group,
+        placement,
+        plan,
+        [q, k, v],
+        |heads, [q, _], sp_group| {
+            let Some(selection) = selection else {
+                return Ok(None);
+            };
+            let (pattern, lists) = (selection.pattern(), selection.to_lists()?);
+            let groups = pattern.groups(placement.tokens());
+            grain(pattern).check(placement.span())?;
+            if lists.len() != batch * all_heads * groups {
+                return Err(Error::Invalid(format!(
+                    "the selection is not for {batch} x {all_heads} heads of {} tokens",
+                    placement.tokens()
+                )));
+            }
+            let own = sp_group
+                .placement
+                .held(sp_group.group.rank(), pattern.group());
+            let sizes = [batch, heads.len(), q.dims()[2], placement.tokens()];
+            let list = |item: usize, head: usize, group: usize| {
+                lists[(item * all_heads + heads[head]) * groups + own[group]].clone()
+            };
+            Ok(Some(Selection::from_lists(
+                pattern,
+                sizes,
+                &q.device(),
+                list,
+            )?))
+        },
+    )
 }
 
 pub(crate) fn grain(pattern: Pattern) -> Grain {
     Grain::new(pattern.group(), pattern.unit().keys(), pattern.tail())
 }
 
-/// `select` gets this rank's heads with their Q and K, once the team has swapped.
+/// `select` gets this rank's heads with their Q and K, once the HP group has swapped.
 pub(crate) fn attend(
     group: &Group,
     placement: &Placement,
     plan: &BlockPlan,
     inputs: [Tensor<4>; 3],
-    select: impl FnOnce(&[usize], [&Tensor<4>; 2], &Lane) -> Result<Option<Selection>, Error>,
+    select: impl FnOnce(&[usize], [&Tensor<4>; 2], &SpGroup) -> Result<Option<Selection>, Error>,
 ) -> Result<Tensor<4>, Error> {
     check(group, placement, &inputs.each_ref())?;
     plan.check(group.ranks(), inputs[0].dims()[1])?;
-    let (strategy, (_, lane)) = (plan.strategy, plan.strategy.place(group.rank()));
-    let (team, heads) = (
-        Team::new(group, placement, plan, &inputs[0])?,
-        &plan.heads[lane],
+    let (strategy, (_, sp_group)) = (plan.strategy, plan.strategy.place(group.rank()));
+    let (hp_group, heads) = (
+        HpGroup::new(group, placement, plan, &inputs[0])?,
+        &plan.heads[sp_group],
     );
-    let lane = Lane {
-        group: group.subgroup(&strategy.lane(lane))?,
-        placement: placement.among_teams(strategy),
+    let sp_group = SpGroup {
+        group: group.subgroup(&strategy.sp_group(sp_group))?,
+        placement: placement.among_hp_groups(strategy),
         kind: Kind::Summaries,
     };
     let chunks = strategy.chunks(inputs[0].dims()[1]);
-    let within_lane = |[q, k, v]: [Tensor<4>; 3]| {
-        let selection = select(heads, [&q, &k], &lane)?;
+    let within_sp_group = |[q, k, v]: [Tensor<4>; 3]| {
+        let selection = select(heads, [&q, &k], &sp_group)?;
         match strategy.routing {
             _ if strategy.sequence_ranks == 1 => alone([q, k, v], selection),
-            Routing::Direct => direct::attend(lane, [q, k, v], selection, chunks),
-            Routing::Ring => ring::attend(lane, [q, k, v], selection),
-            Routing::AllGather => gathered(lane, [q, k, v], selection),
+            Routing::Direct => direct::attend(sp_group, [q, k, v], selection, chunks),
+            Routing::Ring => ring::attend(sp_group, [q, k, v], selection),
+            Routing::AllGather => gathered(sp_group, [q, k, v], selection),
             other => Err(Error::Invalid(format!(
                 "the routing {other:?} needs a newer dsv-comm"
             ))),
         }
     };
-    let swapped = team.to_heads(inputs.clone().map(Tensor::inner))?;
-    let (output, pullback) = swapped.map(within_lane).transpose()?.unzip();
-    let [output] = team.to_tokens(output.map(|output| [output]))?;
+    let swapped = hp_group.to_heads(inputs.clone().map(Tensor::inner))?;
+    let (output, pullback) = swapped.map(within_sp_group).transpose()?.unzip();
+    let [output] = hp_group.to_tokens(output.map(|output| [output]))?;
     let pullback: Pullback<3> = Box::new(move |gradient| {
-        let swapped = team.to_heads([gradient])?.zip(pullback.as_ref());
+        let swapped = hp_group.to_heads([gradient])?.zip(pullback.as_ref());
         let gradients = swapped.map(|([gradient], pullback)| pullback(gradient));
-        team.to_tokens(gradients.transpose()?)
+        hp_group.to_tokens(gradients.transpose()?)
     });
     Ok(attach(group, inputs, output, pullback))
 }
@@ -150,16 +158,19 @@ fn alone([q, k, v]: [Tensor<4>; 3], selection: Option<Selection>) -> Result<Pass
 }
 
 fn gathered(
-    lane: Lane,
+    sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
 ) -> Result<Pass, Error> {
-    let [k, v] = divide(lane.gather(Kind::Keys, Tensor::cat(vec![k, v], 3), 1)?, 3);
+    let [k, v] = divide(
+        sp_group.gather(Kind::Keys, Tensor::cat(vec![k, v], 3), 1)?,
+        3,
+    );
     let (output, pullback) = alone([q, k, v], selection)?;
     let pullback = move |gradient| {
         let [q, k, v] = pullback(gradient)?;
         let [k, v] = divide(
-            lane.reduce(Kind::KeyGradients, Tensor::cat(vec![k, v], 3))?,
+            sp_group.reduce(Kind::KeyGradients, Tensor::cat(vec![k, v], 3))?,
             3,
         );
         Ok([q, k, v])

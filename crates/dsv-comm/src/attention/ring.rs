@@ -6,17 +6,17 @@ use dsv_kernels::{Attended, Selection, beside_transfers};
 use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, part_gradients};
-use super::{Lane, Lists, Pass};
+use super::{Lists, Pass, SpGroup};
 use crate::Error;
 use crate::group::Incoming;
 use crate::tensors::{Form, divide, resized, total};
 
 pub(super) fn attend(
-    lane: Lane,
+    sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
 ) -> Result<Pass, Error> {
-    let (ring, keys) = (Ring(lane), Tensor::cat(vec![k, v], 3));
+    let (ring, keys) = (Ring(sp_group), Tensor::cat(vec![k, v], 3));
     let lists = selection.map(|it| Lists::read(&it, &q)).transpose()?;
     let of_step = |step| {
         let among = |it: &Lists| it.among(0..q.dims()[1], &ring.0.placement, &[ring.owner(step)]);
@@ -60,7 +60,7 @@ pub(super) fn attend(
     Ok((output, Box::new(pullback)))
 }
 
-struct Ring(Lane);
+struct Ring(SpGroup);
 
 impl Ring {
     /// Whose keys this rank holds at `step`.
@@ -85,7 +85,7 @@ impl Ring {
 
     /// Sends the next rank what belongs to this step's owner, and receives the next step's.
     fn pass_on(&self, kind: Kind, x: Tensor<4>, step: usize) -> Result<Incoming<4>, Error> {
-        let Lane {
+        let SpGroup {
             group, placement, ..
         } = &self.0;
         let (form, shape, mut parts) = (Form::of(&x), x.dims(), vec![None; group.ranks()]);

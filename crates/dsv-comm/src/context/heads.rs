@@ -15,13 +15,13 @@ impl Split<'_> {
         k: &Tensor<4>,
         v: &Tensor<4>,
     ) -> Result<Vec<HeadMeasurement>, Error> {
-        let (attention, lane) = (self.attention, &self.lane);
-        check(&lane.group, &lane.placement, &[q, k, v])?;
+        let (attention, sp_group) = (self.attention, &self.sp_group);
+        check(&sp_group.group, &sp_group.placement, &[q, k, v])?;
         let [q, k, v] = [q, k, v].map(|x| x.clone().inner());
         let output = self.attend(block, q.clone(), k.clone(), v.clone())?;
         attention
-            .measure_heads_on(block, [&q, &k, &v], &output, lane)
-            .map_err(|error| lane.group.explain(error))
+            .measure_heads_on(block, [&q, &k, &v], &output, sp_group)
+            .map_err(|error| sp_group.group.explain(error))
     }
 
     /// The keys of the group that holds the query `token` of the whole sequence.
@@ -32,10 +32,10 @@ impl Split<'_> {
         q: &Tensor<4>,
         k: &Tensor<4>,
     ) -> Result<AttendedKeys, Error> {
-        let (attention, lane) = (self.attention, &self.lane);
-        check(&lane.group, &lane.placement, &[q, k])?;
+        let (attention, sp_group) = (self.attention, &self.sp_group);
+        check(&sp_group.group, &sp_group.placement, &[q, k])?;
         attention
-            .attended_keys_on(block, token, [q, k], lane)
-            .map_err(|error| lane.group.explain(error))
+            .attended_keys_on(block, token, [q, k], sp_group)
+            .map_err(|error| sp_group.group.explain(error))
     }
 }

@@ -17,12 +17,16 @@ fn cluster(host_gpus: usize, link: f64, network: f64, memory: f64) -> Cluster {
     .unwrap()
 }
 
-/// Every way to give each head a lane.
-fn all_deals(heads: usize, lanes: usize) -> impl Iterator<Item = Vec<Vec<usize>>> {
-    (0..lanes.pow(heads as u32)).map(move |code| {
-        let lane_of = |head: usize| code / lanes.pow(head as u32) % lanes;
-        let of_lane = |lane| (0..heads).filter(|&head| lane_of(head) == lane).collect();
-        (0..lanes).map(of_lane).collect()
+/// Every way to give each head an SP group.
+fn all_deals(heads: usize, sp_groups: usize) -> impl Iterator<Item = Vec<Vec<usize>>> {
+    (0..sp_groups.pow(heads as u32)).map(move |code| {
+        let sp_group_of = |head: usize| code / sp_groups.pow(head as u32) % sp_groups;
+        let of_sp_group = |sp_group| {
+            (0..heads)
+                .filter(|&head| sp_group_of(head) == sp_group)
+                .collect()
+        };
+        (0..sp_groups).map(of_sp_group).collect()
     })
 }
 
@@ -81,11 +85,11 @@ fn small_plans_equal_brute_force_with_and_without_room() {
         for memory in [80.0, tight] {
             let (cluster, mut best) = (cluster(2, link, network, memory), f64::INFINITY);
             let degrees = (1..=ranks).filter(|&it| ranks % it == 0 && (it <= heads || it == ranks));
-            for lanes in degrees {
+            for sp_groups in degrees {
                 for order in [Order::HeadsInside, Order::KeysInside] {
                     for routing in [Routing::Direct, Routing::Ring, Routing::AllGather] {
-                        let strategy = Strategy::new(lanes, ranks / lanes, order, routing);
-                        for deal in all_deals(heads, lanes) {
+                        let strategy = Strategy::new(sp_groups, ranks / sp_groups, order, routing);
+                        for deal in all_deals(heads, sp_groups) {
                             let plans = [BlockPlan::new(strategy, deal)];
                             let step = simulate(&job, &cluster, &plans).unwrap();
                             best = best.min(if step.fits { step.step_seconds } else { best });

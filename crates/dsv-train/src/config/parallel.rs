@@ -94,8 +94,8 @@ impl Parallel {
                 self.head_ranks.unwrap_or(1),
                 self.routing.unwrap_or_default(),
             );
-            let lanes = ranks / self.replicas / heads;
-            context.strategy = Some(Strategy::new(heads, lanes, Order::HeadsInside, routing));
+            let sp_groups = ranks / self.replicas / heads;
+            context.strategy = Some(Strategy::new(heads, sp_groups, Order::HeadsInside, routing));
         }
         Ok(context)
     }

@@ -8,7 +8,7 @@ use crate::tensors::{cut, inverse, permute, resized};
 use crate::{Error, Group};
 
 #[derive(Clone, Debug)]
-pub(crate) struct Lane {
+pub(crate) struct SpGroup {
     pub group: Group,
     /// Among the group's ranks.
     pub placement: Placement,
@@ -16,7 +16,7 @@ pub(crate) struct Lane {
     pub kind: Kind,
 }
 
-impl Lane {
+impl SpGroup {
     /// `x` has a row on its third axis for each `run` of this rank's tokens. Returns all rows, in
     /// the sequence's order.
     pub fn gather(&self, kind: Kind, x: Tensor<4>, run: usize) -> Result<Tensor<4>, Error> {
@@ -60,7 +60,7 @@ pub(super) fn sequence_order(placement: &Placement, ranks: &[usize], run: usize)
     order
 }
 
-impl Shards for Lane {
+impl Shards for SpGroup {
     fn ranks(&self) -> usize {
         self.group.ranks()
     }

@@ -1,13 +1,13 @@
-//! Head-wise parallelism: from all heads of a rank's tokens to some heads of a team's, and back.
+//! Head-wise parallelism: from all heads of a rank's tokens to some heads of an HP group's, and back.
 
 use burn::tensor::Tensor;
 use dsv_planner::{BlockPlan, Kind, Placement};
 
-use super::lane::sequence_order;
+use super::sp_group::sequence_order;
 use crate::tensors::{Form, divide, inverse, permute, resized};
 use crate::{Error, Group};
 
-pub(super) struct Team {
+pub(super) struct HpGroup {
     group: Group,
     form: Form,
     shape: [usize; 4],
@@ -19,14 +19,14 @@ pub(super) struct Team {
     token_order: Vec<usize>,
 }
 
-impl Team {
+impl HpGroup {
     pub fn new(
         all: &Group,
         placement: &Placement,
         plan: &BlockPlan,
         like: &Tensor<4>,
     ) -> Result<Self, Error> {
-        let members = plan.strategy.team(plan.strategy.place(all.rank()).0);
+        let members = plan.strategy.hp_group(plan.strategy.place(all.rank()).0);
         Ok(Self {
             group: all.subgroup(&members)?,
             form: Form::of(like),
