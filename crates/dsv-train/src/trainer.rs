@@ -56,7 +56,11 @@ pub(crate) fn train(
             let validated = validate(&state, &dataset.held_out, &mut metrics);
             drop(exact_sizes);
             checkpointer.log(&metrics, &state)?;
-            validated.map_err(|error| checkpointer.save_and_fail(&state, error))?;
+            if let Err(error) = validated {
+                let error = checkpointer.save_and_fail(&state, error);
+                report(Event::Step { metrics, total });
+                return Err(error);
+            }
 
             let count = state.progress.skipped_in_a_row;
             let diverged = metrics.skipped && count.is_multiple_of(MAX_SKIPS);
