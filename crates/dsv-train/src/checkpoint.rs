@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{Tensor, TensorData};
 use dsv_attention::{Snapshot, SparseAttention};
 use dsv_comm::Group;
-use dsv_dit::{BlockModel, Parameters, Weight};
+use dsv_dit::{BlockModel, Parameters};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::config::{Config, OptimizerKind, Weights};
+use crate::config::{Config, Weights};
 use crate::optimizer::Optimizer;
 use crate::parameters::{values, with_values};
 use crate::ranks::{ShardedModel, WeightSharding};
@@ -45,7 +45,6 @@ pub(crate) struct Contents<'a, M> {
     pub progress: Progress,
     pub model: &'a ShardedModel<M>,
     pub optimizer: &'a Optimizer,
-    pub kind: OptimizerKind,
     pub attention: &'a SparseAttention,
 }
 
@@ -59,7 +58,6 @@ impl<M: BlockModel> Contents<'_, M> {
         // Muon keeps no square. Its momentum holds the place, and is left out below.
         let square = optimizer.square.iter().zip(&optimizer.mean);
         let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
-        let is_muon = |weight: &Weight| self.kind.matrix(weight).is_some();
         for (prefix, tensors) in [
             (EMA, optimizer.average.as_ref()),
             (MEAN, Some(&optimizer.mean)),
@@ -71,8 +69,9 @@ impl<M: BlockModel> Contents<'_, M> {
         for (prefix, part) in parts {
             let weights = model.with_local(part).weights()?.into_iter();
             let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
-            let weights = weights.filter(|weight| !(prefix == SQUARE && is_muon(weight)));
-            entries.extend(weights.map(|weight| Entry {
+            let is_stored = |at: usize| prefix != SQUARE || optimizer.square[at].is_some();
+            let weights = weights.enumerate().filter(|(at, _)| is_stored(*at));
+            entries.extend(weights.map(|(_, weight)| Entry {
                 name: format!("{prefix}{}", weight.name()),
                 shape: weight.shape(),
                 fetch: Box::new(|| weight.read().map_err(io::Error::other)),

@@ -93,7 +93,6 @@ impl<'a> Checkpointer<'a> {
             progress: *progress,
             model: &state.model,
             optimizer,
-            kind: network.config.train.optimizer,
             attention: &network.attention,
         };
         let Some(records) = &self.records else {
