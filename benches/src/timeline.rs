@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::Context;
 use burn::tensor::{DType, Device, DeviceType, Distribution, Tensor};
 use dsv_comm::{Activity, CudaTransport, Launch, Span, Timeouts, World};
-use dsv_kernels::layers::backward_from;
 use dsv_kernels::{Density, Pattern, Unit};
+use dsv_layers::with_gradient;
 use dsv_planner::{BlockPlan, Placement, Routing, Strategy};
 use dsv_predictor::PredictorConfig;
 use dsv_random::Key;
@@ -75,7 +75,7 @@ fn record(world: &World) -> anyhow::Result<Vec<Span>> {
     let pass = || {
         let inputs = [(); 3].map(|()| own.clone().autodiff().require_grad());
         let output = dsv_comm::attention(world, &placement, &plan, inputs, Some(&selection))?;
-        backward_from(output, own.clone());
+        with_gradient(output, own.clone()).backward();
         device.sync()?;
         anyhow::Ok(world.barrier()?)
     };

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::ensure;
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use dsv_kernels::layers::backward_from;
 use dsv_kernels::{Density, KernelPath, Pattern, Selection, Unit};
+use dsv_layers::with_gradient;
 use dsv_predictor::PredictorConfig;
 use dsv_random::Key;
 use serde::Serialize;
@@ -71,10 +71,11 @@ pub fn measure(case: &Case, device: &Device, timer: &mut Timer) -> anyhow::Resul
     };
     let step = || {
         let [q, k, v] = [&q, &k, &v].map(|x| x.clone().autodiff().require_grad());
-        let gradients = backward_from(
+        let gradients = with_gradient(
             path.attention(q, k.clone(), v, select()?.as_ref())?,
             d_output.clone(),
-        );
+        )
+        .backward();
         anyhow::Ok(k.grad(&gradients).expect("K is tracked"))
     };
     let ms = timer.median_ms(&case.to_string(), || step().map(drop))?;

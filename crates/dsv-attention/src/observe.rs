@@ -33,6 +33,22 @@ impl SparseAttention {
         self.observe_on(block, [q, k], &OneRank)
     }
 
+    /// Whether [`observe`](Self::observe) gives the device any work on this step.
+    pub fn observes(&self) -> bool {
+        self.due().contains(&true)
+    }
+
+    /// Whether this step is profiled, and whether the predictors learn on it.
+    fn due(&self) -> [bool; 2] {
+        let (run, config) = (&self.run, &self.run.config);
+        let step = run.schedule.step;
+        let profiling = config.selects_by_content() && step.is_multiple_of(config.profile_every);
+        let learning = profiling
+            || run.schedule.learns_fast(config, run.pattern)
+            || step.is_multiple_of(config.predictor.sparse_learn_every);
+        [profiling, learning && config.learns()]
+    }
+
     /// [`observe`](Self::observe) on this rank's tokens.
     #[doc(hidden)]
     pub fn observe_on(
@@ -45,11 +61,7 @@ impl SparseAttention {
         let (run, mut pending) = (&self.run, self.run.pending.lock());
         let (config, step) = (&run.config, run.schedule.step);
         pending.keys = Some(shards.tokens(k.dims()[2]));
-        let profiling = config.selects_by_content() && step.is_multiple_of(config.profile_every);
-        let learning = config.learns()
-            && (profiling
-                || run.schedule.learns_fast(config, run.pattern)
-                || step.is_multiple_of(config.predictor.sparse_learn_every));
+        let [profiling, learning] = self.due();
         if config.dense_blocks.contains(&block) {
             return Ok(());
         }

@@ -3,9 +3,9 @@
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use dsv_attention::{SparseAttention, dense_attention};
-use dsv_kernels::layers::{Rotation, merge_heads, split_heads};
+use dsv_layers::{Projected, Rotation, merge_heads, split_heads};
 
-use crate::ops::{HeadNorm, Linear};
+use crate::ops::{HeadNorm, Linear, project};
 use crate::{DitConfig, Error};
 
 /// How the tokens of a video attend to one another.
@@ -76,19 +76,26 @@ impl Projections {
         }
     }
 
-    /// Lets `x` attend to `context`, both `[batch, tokens, width]`.
+    /// Lets `x` attend to `context`, or else to itself. Both are `[batch, tokens, width]`.
     pub fn forward(
         &self,
         x: Tensor<3>,
-        context: Tensor<3>,
+        context: Option<Tensor<3>>,
         rotation: Option<&Rotation>,
         attend: impl FnOnce(Tensor<4>, Tensor<4>, Tensor<4>) -> Result<Tensor<4>, Error>,
-    ) -> Result<Tensor<3>, Error> {
-        let q = self.norm_q.forward(self.to_q.forward(x), rotation);
-        let k = self
-            .norm_k
-            .forward(self.to_k.forward(context.clone()), rotation);
-        let v = split_heads(self.to_v.forward(context), self.heads);
-        Ok(self.to_out.forward(merge_heads(attend(q, k, v)?)))
+    ) -> Result<Projected, Error> {
+        let [q, k, v] = match context {
+            Some(context) => {
+                let [q] = project(x, [&self.to_q]);
+                let [k, v] = project(context, [&self.to_k, &self.to_v]);
+                [q, k, v]
+            }
+            None => project(x, [&self.to_q, &self.to_k, &self.to_v]),
+        };
+        let q = self.norm_q.forward(q, rotation);
+        let k = self.norm_k.forward(k, rotation);
+        let attended = attend(q, k, split_heads(v, self.heads))?;
+        let [y] = project(merge_heads(attended), [&self.to_out]);
+        Ok(y)
     }
 }

@@ -2,10 +2,10 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_kernels::layers::{gated_add, gelu};
+use dsv_layers::{gelu, pre_norm, residual, unbind};
 
 use crate::attention::Projections;
-use crate::ops::{LayerNorm, Mlp, modulate, parameter};
+use crate::ops::{LayerNorm, Mlp, parameter};
 use crate::{Conditioning, DitConfig, Error, Rope, SelfAttention};
 
 /// One layer of the model.
@@ -41,24 +41,23 @@ impl Block {
         attention: &dyn SelfAttention,
     ) -> Result<Tensor<3>, Error> {
         let table = self.scale_shift_table.val() + conditioning.modulation.clone();
-        let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] =
-            std::array::from_fn(|row| table.clone().narrow(1, row, 1));
+        let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = unbind(table);
 
-        let normed = modulate(x.clone(), shift, scale);
+        let [x, normed] = pre_norm(x, scale + 1.0, shift);
         let attend = |q, k, v| attention.attend(self.index, q, k, v);
-        let mixed = self
-            .attn1
-            .forward(normed.clone(), normed, Some(&rope.0), attend)?;
-        let x = gated_add(x, mixed, gate);
+        let mixed = self.attn1.forward(normed, None, Some(&rope.0), attend)?;
+        let x = residual(x, mixed, Some(gate));
 
-        let (normed, text) = (
-            self.norm2.forward(x.clone()),
-            conditioning.text.clone().cast(x.dtype()),
-        );
+        let [x, normed] = self.norm2.forward(x);
+        let text = conditioning.text.clone().cast(x.dtype());
         let attend = |q, k, v| Ok(dsv_kernels::attention(q, k, v, None)?);
-        let x = x + self.attn2.forward(normed, text, None, attend)?;
+        let x = residual(
+            x,
+            self.attn2.forward(normed, Some(text), None, attend)?,
+            None,
+        );
 
-        let normed = modulate(x.clone(), ffn_shift, ffn_scale);
-        Ok(gated_add(x, self.ffn.forward(normed, gelu), ffn_gate))
+        let [x, normed] = pre_norm(x, ffn_scale + 1.0, ffn_shift);
+        Ok(residual(x, self.ffn.forward(normed, gelu), Some(ffn_gate)))
     }
 }

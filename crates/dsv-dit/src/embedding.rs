@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use dsv_kernels::layers::gelu;
+use dsv_layers::gelu;
 
 use crate::DitConfig;
 use crate::ops::{Linear, Mlp};
@@ -86,7 +86,8 @@ impl Embedding {
     ) -> (Tensor<3>, Conditioning) {
         let time = self
             .time_embedder
-            .forward(time_features(times, &tokens.device()), silu);
+            .forward(time_features(times, &tokens.device()), |y| silu(y.finish()))
+            .finish();
         let [batch, _, width] = time.dims();
         let modulation = self
             .time_proj
@@ -95,6 +96,7 @@ impl Embedding {
         let text = self
             .text_embedder
             .forward(text.cast(tokens.dtype()), gelu)
+            .finish()
             .cast(DType::F32);
         (
             self.patch_embedding.forward(tokens),

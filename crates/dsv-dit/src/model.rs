@@ -2,8 +2,9 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor};
+use dsv_layers::{layer_norm, unbind};
 
-use crate::ops::{Linear, modulate, parameter};
+use crate::ops::{Linear, parameter};
 use crate::{
     Block, BlockModel, Conditioning, DitConfig, Embedding, Error, Rope, SelfAttention, weights,
 };
@@ -19,9 +20,9 @@ impl Head {
     /// Maps `[batch, tokens, width]` to the f32 velocity, `[batch, tokens, 4 * channels]`.
     pub fn forward(&self, x: Tensor<3>, conditioning: &Conditioning) -> Tensor<3> {
         let table = self.scale_shift_table.val() + conditioning.time.clone();
-        let [shift, scale] = [0, 1].map(|row| table.clone().narrow(1, row, 1));
+        let [shift, scale] = unbind(table);
         self.proj_out
-            .forward(modulate(x, shift, scale))
+            .forward(layer_norm(x, scale + 1.0, shift))
             .cast(DType::F32)
     }
 }

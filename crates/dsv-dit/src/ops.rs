@@ -2,16 +2,11 @@
 
 use burn::module::{Initializer, Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_kernels::layers::{self, Rotation};
+use dsv_layers::{Projected, Rotation};
 
 /// Like every constructor below the model, this gives shapes only; `weights` fills them.
 pub(crate) fn parameter<const D: usize>(shape: [usize; D], device: &Device) -> Param<Tensor<D>> {
     Initializer::Zeros.init(shape, device)
-}
-
-/// Adaptive layer norm: `shift` and `scale` are `[batch, 1, width]`.
-pub(crate) fn modulate(x: Tensor<3>, shift: Tensor<3>, scale: Tensor<3>) -> Tensor<3> {
-    layers::layer_norm(x, scale + 1.0, shift)
 }
 
 #[derive(Module, Debug)]
@@ -30,8 +25,14 @@ impl Linear {
     }
 
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        layers::linear(x, self.weight.val(), self.bias.val())
+        let [y] = project(x, [self]);
+        y.finish()
     }
+}
+
+/// Several layers of one shape on one input.
+pub(crate) fn project<const N: usize>(x: Tensor<3>, layers: [&Linear; N]) -> [Projected; N] {
+    dsv_layers::project(x, layers.map(|it| (it.weight.val(), it.bias.val())))
 }
 
 /// The norm of queries or keys. It spans all heads, as in Wan.
@@ -50,8 +51,8 @@ impl HeadNorm {
     }
 
     /// From `[batch, tokens, width]` to `[batch, heads, tokens, head_dim]`.
-    pub fn forward(&self, x: Tensor<3>, rotation: Option<&Rotation>) -> Tensor<4> {
-        layers::head_norm(x, self.weight.val(), self.heads, rotation)
+    pub fn forward(&self, y: Projected, rotation: Option<&Rotation>) -> Tensor<4> {
+        dsv_layers::head_norm(y, self.weight.val(), self.heads, rotation)
     }
 }
 
@@ -69,8 +70,9 @@ impl LayerNorm {
         }
     }
 
-    pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        layers::layer_norm(
+    /// `x` for the residual, and its norm.
+    pub fn forward(&self, x: Tensor<3>) -> [Tensor<3>; 2] {
+        dsv_layers::pre_norm(
             x,
             self.weight.val().unsqueeze(),
             self.bias.val().unsqueeze(),
@@ -93,7 +95,9 @@ impl Mlp {
         }
     }
 
-    pub fn forward(&self, x: Tensor<3>, activation: fn(Tensor<3>) -> Tensor<3>) -> Tensor<3> {
-        self.linear_2.forward(activation(self.linear_1.forward(x)))
+    pub fn forward(&self, x: Tensor<3>, activation: fn(Projected) -> Tensor<3>) -> Projected {
+        let [hidden] = project(x, [&self.linear_1]);
+        let [y] = project(activation(hidden), [&self.linear_2]);
+        y
     }
 }

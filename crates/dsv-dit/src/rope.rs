@@ -1,7 +1,7 @@
 //! Rotary position embedding over frames, rows and columns.
 
 use burn::tensor::{DType, Device, Tensor};
-use dsv_kernels::layers::Rotation;
+use dsv_layers::Rotation;
 
 const THETA: f64 = 10_000.0;
 

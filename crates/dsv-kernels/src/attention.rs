@@ -2,10 +2,11 @@
 
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Int, Tensor};
+use dsv_compute::INDEX_LIMIT;
 
 use crate::autodiff::Differentiable;
 use crate::backend::{Kernels, narrow, widen};
-use crate::problem::{HEAD_DIM_LIMIT, INDEX_LIMIT, Problem};
+use crate::problem::{HEAD_DIM_LIMIT, Problem};
 use crate::{Error, KernelPath, Pattern, Selection};
 
 /// The result of [`forward`].
@@ -78,18 +79,7 @@ pub fn forward(
     v: Tensor<4>,
     selection: Option<&Selection>,
 ) -> Result<Attended, Error> {
-    let call = Call::new(
-        KernelPath::for_tensors(&q.device(), q.dtype()),
-        [&q, &k, &v],
-        selection,
-    )?;
-    let [q, k, v] = [q, k, v].map(|x| call.adapt(x.inner()).into_dispatch());
-    let bits = call.bits.clone().into_dispatch();
-    let (output, log_sum_exp) = <Dispatch as Kernels>::forward(q, k, v, bits, call.problem);
-    Ok(Attended::new(
-        call.restore(Tensor::from_dispatch(output)),
-        Tensor::from_dispatch(log_sum_exp),
-    ))
+    Occupancy::Full.forward(q, k, v, selection)
 }
 
 /// The backward pass of [`attention`] alone, outside autodiff. When `attended` was merged over more
@@ -102,33 +92,91 @@ pub fn backward(
     attended: Attended,
     d_output: Tensor<4>,
 ) -> Result<Gradients, Error> {
-    let call = Call::new(
-        KernelPath::for_tensors(&q.device(), q.dtype()),
-        [&q, &k, &v],
-        selection,
-    )?;
-    let Attended {
-        output,
-        log_sum_exp,
-    } = attended;
-    let shape = q.dims();
-    if output.dims() != shape || d_output.dims() != shape || log_sum_exp.dims() != shape[..3] {
-        return Err(Error::Shape(format!(
-            "the output {:?}, its gradient {:?} and the log-sum-exp {:?} must match q {shape:?}",
-            output.dims(),
-            d_output.dims(),
-            log_sum_exp.dims()
-        )));
+    Occupancy::Full.backward(q, k, v, selection, attended, d_output)
+}
+
+/// How much of a GPU a pass takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Occupancy {
+    /// Every multiprocessor.
+    Full,
+    /// All but one. The driver copies within a GPU by a kernel, which would otherwise wait for the
+    /// end of the pass.
+    BesideTransfers,
+}
+
+impl Occupancy {
+    /// [`forward`] with this share of the device.
+    pub fn forward(
+        self,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+        selection: Option<&Selection>,
+    ) -> Result<Attended, Error> {
+        let mut call = Call::new(
+            KernelPath::for_tensors(&q.device(), q.dtype()),
+            [&q, &k, &v],
+            selection,
+        )?;
+        call.problem.spare_multiprocessors = usize::from(self == Self::BesideTransfers);
+        let [q, k, v] = [q, k, v].map(|x| call.adapt(x.inner()).into_dispatch());
+        let bits = call.bits.clone().into_dispatch();
+        let (output, log_sum_exp) = <Dispatch as Kernels>::forward(q, k, v, bits, call.problem);
+        Ok(Attended::new(
+            call.restore(Tensor::from_dispatch(output)),
+            Tensor::from_dispatch(log_sum_exp),
+        ))
     }
-    let [q, k, v, output, d_output] =
-        [q, k, v, output, d_output].map(|x| call.adapt(x.inner()).into_dispatch());
-    let log_sum_exp = log_sum_exp.inner().cast(DType::F32).into_dispatch();
-    let bits = call.bits.clone().into_dispatch();
-    let gradients: [_; 3] =
-        <Dispatch as Kernels>::backward(q, k, v, bits, output, log_sum_exp, d_output, call.problem)
-            .into();
-    let [q, k, v] = gradients.map(|x| call.restore(Tensor::from_dispatch(x)));
-    Ok(Gradients { q, k, v })
+
+    /// [`backward`] with this share of the device.
+    pub fn backward(
+        self,
+        q: Tensor<4>,
+        k: Tensor<4>,
+        v: Tensor<4>,
+        selection: Option<&Selection>,
+        attended: Attended,
+        d_output: Tensor<4>,
+    ) -> Result<Gradients, Error> {
+        let mut call = Call::new(
+            KernelPath::for_tensors(&q.device(), q.dtype()),
+            [&q, &k, &v],
+            selection,
+        )?;
+        call.problem.spare_multiprocessors = usize::from(self == Self::BesideTransfers);
+        let Attended {
+            output,
+            log_sum_exp,
+        } = attended;
+        let shape = q.dims();
+        if output.dims() != shape || d_output.dims() != shape || log_sum_exp.dims() != shape[..3] {
+            return Err(Error::Shape(format!(
+                "the output {:?}, its gradient {:?} and the log-sum-exp {:?} must match q {shape:?}",
+                output.dims(),
+                d_output.dims(),
+                log_sum_exp.dims()
+            )));
+        }
+        let [q, k, v, output, d_output] =
+            [q, k, v, output, d_output].map(|x| call.adapt(x.inner()).into_dispatch());
+        let log_sum_exp = log_sum_exp.inner().cast(DType::F32).into_dispatch();
+        let bits = call.bits.clone().into_dispatch();
+        let gradients: [_; 3] = <Dispatch as Kernels>::backward(
+            q,
+            k,
+            v,
+            bits,
+            output,
+            log_sum_exp,
+            d_output,
+            call.problem,
+        )
+        .into();
+        let [q, k, v] = gradients.map(|x| call.restore(Tensor::from_dispatch(x)));
+        Ok(Gradients { q, k, v })
+    }
 }
 
 /// A checked call, and the caller's form of its tensors.
@@ -176,7 +224,7 @@ impl Call {
         }
         Error::at_most("the head dimension", head_dim, HEAD_DIM_LIMIT)?;
         let pattern = selection.map_or_else(Pattern::default, Selection::pattern);
-        let path = path.serving(pattern, head_dim);
+        let path = path.serving(pattern.group(), head_dim);
         let elements = batch * heads * queries.max(keys) * path.padded(head_dim);
         Error::at_most("the number of elements in a tensor", elements, INDEX_LIMIT)?;
         let problem = Problem {
@@ -188,6 +236,7 @@ impl Call {
             scale: (head_dim as f32).sqrt().recip(),
             pattern,
             selected: selection.map(|selection| selection.totals),
+            spare_multiprocessors: 0,
         };
         let bits = match selection {
             Some(selection) => selection.bits.clone().to_device(&device),

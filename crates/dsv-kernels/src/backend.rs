@@ -5,7 +5,7 @@ use burn::backend::{Backend, backend_extension};
 use burn::tensor::Tensor;
 
 #[cfg(feature = "fusion")]
-use crate::fusion::outputs;
+use crate::fusion as outputs;
 use crate::problem::{Problem, Quota, Scoring};
 
 #[backend_extension(Cube, Flex, Fusion: cfg(feature = "fusion"))]

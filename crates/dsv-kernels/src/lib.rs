@@ -30,33 +30,27 @@
 mod attention;
 mod autodiff;
 mod backend;
-mod buffers;
-#[doc(hidden)]
 pub mod check;
 mod cpu;
 #[cfg(test)]
 mod devices;
 mod error;
+#[cfg(test)]
+#[path = "../../../tests/fake_cuda/mod.rs"]
+mod fake_cuda;
 #[cfg(feature = "fusion")]
 mod fusion;
 mod gpu;
-#[doc(hidden)]
-pub mod layers;
 mod memory;
 mod path;
 mod pattern;
 mod problem;
 mod scoring;
 mod selection;
-mod transfers;
 
-pub use attention::{Attended, Gradients, attention, backward, forward};
-#[doc(hidden)]
-pub use buffers::{cube_device, primitive};
+pub use attention::{Attended, Gradients, Occupancy, attention, backward, forward};
 pub use error::Error;
-pub use memory::{ExactSizes, spare_memory};
 pub use path::KernelPath;
 pub use pattern::{Density, Pattern, Unit};
 pub use scoring::{MAX_PROXIES, Summary, attention_mass, critical_keys, select, select_including};
 pub use selection::Selection;
-pub use transfers::beside_transfers;

@@ -3,8 +3,7 @@
 use std::fmt;
 
 use burn::tensor::{DType, Device};
-
-use crate::{Pattern, cube_device};
+use dsv_compute::cube_device;
 
 /// One implementation of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,10 +62,10 @@ impl KernelPath {
         }
     }
 
-    /// The path that does the work for this pattern and head dimension.
-    pub(crate) fn serving(self, pattern: Pattern, head_dim: usize) -> Self {
+    /// The path that does the work for this size of group and head dimension.
+    pub(crate) fn serving(self, group: usize, head_dim: usize) -> Self {
         match self {
-            Self::Hopper if pattern.group() < 64 || head_dim > 128 => Self::Mma,
+            Self::Hopper if group < 64 || head_dim > 128 => Self::Mma,
             path => path,
         }
     }

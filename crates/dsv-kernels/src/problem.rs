@@ -2,9 +2,6 @@
 
 use crate::{KernelPath, Pattern};
 
-/// The kernels index elements, words and list entries with 32 bits.
-pub(crate) const INDEX_LIMIT: u64 = u32::MAX as u64;
-
 /// The widest head, or low-rank row, that the kernels take.
 pub(crate) const HEAD_DIM_LIMIT: u64 = 256;
 
@@ -32,6 +29,8 @@ pub(crate) struct Problem {
     pub pattern: Pattern,
     /// `None` when every key is selected and there is no bitmap.
     pub selected: Option<Totals>,
+    /// Left to other work.
+    pub spare_multiprocessors: usize,
 }
 
 /// One call of a scoring kernel. A *line* is `proxies` consecutive query rows; its score for a unit

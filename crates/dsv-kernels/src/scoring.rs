@@ -2,9 +2,10 @@
 
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Tensor};
+use dsv_compute::INDEX_LIMIT;
 
 use crate::backend::{Kernels, narrow, widen};
-use crate::problem::{HEAD_DIM_LIMIT, INDEX_LIMIT, Quota, Scoring, Totals};
+use crate::problem::{HEAD_DIM_LIMIT, Quota, Scoring, Totals};
 use crate::selection::bitmap_words;
 use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
 

@@ -1,8 +1,9 @@
 //! Which keys each group of queries attends to.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use dsv_compute::INDEX_LIMIT;
 
-use crate::problem::{INDEX_LIMIT, Totals};
+use crate::problem::Totals;
 use crate::{Density, Error, Pattern};
 
 /// For each batch item, head and query group, the units of keys that it attends to. It is held on

@@ -47,7 +47,7 @@ impl Calibration {
         pattern: Pattern,
     ) -> Result<Self, Error> {
         let ([batch, heads, queries, head_dim], keys) = (q.dims(), k.dims()[2]);
-        let spare = dsv_kernels::spare_memory(&q.device()).unwrap_or(u64::MAX) as f64;
+        let spare = dsv_compute::spare_memory(&q.device()).unwrap_or(u64::MAX) as f64;
         let bytes = |density| {
             pattern.working_bytes([batch, heads, queries, keys], head_dim, density) as f64
         };

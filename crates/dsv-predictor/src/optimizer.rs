@@ -1,13 +1,14 @@
-//! The predictors' own AdamW.
+//! AdamW for the predictors.
 
 use burn::tensor::{Device, Tensor};
 use dsv_kernels::Error;
+use dsv_layers::{AdamWState, AdamWStep};
 
 use crate::Predictor;
 
-const BETAS: [f64; 2] = [0.9, 0.99];
-const EPSILON: f64 = 1e-12;
-const WEIGHT_DECAY: f64 = 1e-3;
+const BETAS: [f32; 2] = [0.9, 0.99];
+const EPSILON: f32 = 1e-12;
+const WEIGHT_DECAY: f32 = 1e-3;
 
 /// AdamW for one predictor. Burn's own keeps its state in a record keyed on random parameter ids;
 /// this one's is two tensors and a count, which a checkpoint can name.
@@ -60,16 +61,23 @@ impl Optimizer {
     /// Moves the predictor's weights against `gradient`, which has their shape.
     pub fn step(&mut self, predictor: &mut Predictor, gradient: Tensor<4>, rate: f64) {
         self.steps += 1;
-        let terms = [gradient.clone(), gradient.square()];
-        let [mean, square] = [0, 1].map(|i| {
-            self.moments[i] =
-                self.moments[i].clone() * BETAS[i] + terms[i].clone() * (1.0 - BETAS[i]);
-            self.moments[i].clone() / (1.0 - BETAS[i].powf(self.steps as f64))
-        });
-        let weights = predictor.weights() * (1.0 - rate * WEIGHT_DECAY)
-            - mean / (square.sqrt() + EPSILON) * rate;
+        let mut step = AdamWStep::new(self.steps, rate as f32);
+        step.betas = BETAS;
+        step.epsilon = EPSILON;
+        step.weight_decay = WEIGHT_DECAY;
+        let (shape, flat) = (gradient.shape(), |x: Tensor<4>| vec![x.flatten(0, 3)]);
+        let [means, squares] = self.moments.clone().map(flat);
+        let state = AdamWState {
+            values: flat(predictor.weights()),
+            means,
+            squares,
+            averages: Vec::new(),
+        };
+        let state = step.apply(state, flat(gradient));
+        let shaped = |mut list: Vec<Tensor<1>>| list.remove(0).reshape(shape.clone());
+        self.moments = [state.means, state.squares].map(shaped);
         predictor
-            .set_weights(weights)
+            .set_weights(shaped(state.values))
             .expect("the gradient has the weights' shape");
     }
 }

@@ -33,10 +33,10 @@ impl Batch {
 pub(crate) struct HostBatch {
     size: Size,
     clips: Vec<String>,
-    noisy: Vec<f32>,
-    velocity: Vec<f32>,
+    noisy: TensorData,
+    velocity: TensorData,
     times: Vec<f32>,
-    text: Vec<f32>,
+    text: TensorData,
 }
 
 /// One item of a batch, before it is read.
@@ -102,21 +102,26 @@ impl HostBatch {
         Ok(Self {
             size,
             clips: draws.iter().map(|draw| draw.example.id.clone()).collect(),
-            noisy,
-            velocity,
+            noisy: items(noisy, order.token_shape()),
+            velocity: items(velocity, order.token_shape()),
             times: draws.iter().map(|draw| draw.time).collect(),
-            text,
+            text: items(text, encoders.text_shape()),
         })
     }
 
+    /// Moves it to memory that the device can copy from, which its upload would otherwise wait for.
+    pub fn pinned(mut self, device: &Device) -> Self {
+        device.staging([&mut self.noisy, &mut self.velocity, &mut self.text].into_iter());
+        self
+    }
+
     pub fn upload(self, network: &Network) -> WholeBatch {
-        let (encoders, device) = (&network.encoders, &network.device);
-        let shape = encoders.orders[&self.size].token_shape();
+        let upload = |data| Tensor::<3>::from_data(data, &network.device);
         let batch = Batch {
-            noisy: upload(self.noisy, shape, device).cast(network.dtype),
-            velocity: upload(self.velocity, shape, device),
+            noisy: upload(self.noisy).cast(network.dtype),
+            velocity: upload(self.velocity),
             times: self.times,
-            text: upload(self.text, encoders.text_shape(), device),
+            text: upload(self.text),
         };
         WholeBatch {
             size: self.size,
@@ -155,9 +160,9 @@ fn append(all: &mut Vec<f32>, item: Vec<f32>) {
 }
 
 /// Makes `[batch, tokens, dim]` of as many items as `values` holds.
-pub(crate) fn upload(values: Vec<f32>, [tokens, dim]: [usize; 2], device: &Device) -> Tensor<3> {
+pub(crate) fn items(values: Vec<f32>, [tokens, dim]: [usize; 2]) -> TensorData {
     let batch = values.len() / (tokens * dim);
-    Tensor::from_data(TensorData::new(values, [batch, tokens, dim]), device)
+    TensorData::new(values, [batch, tokens, dim])
 }
 
 /// Deals the training examples out in a new order each epoch, in batches of one size.

@@ -1,4 +1,4 @@
-//! Lists the devices and checks the attention kernels on each.
+//! Lists the devices and checks the kernels on each.
 
 use dsv_kernels::check::{self, Depth};
 
@@ -53,18 +53,25 @@ pub fn doctor(
             }
             _ => &[Depth::Full],
         };
+        let mut tell = |path, name: &str, passed_it: bool, detail: &str| {
+            let (count, verdict) = match passed_it {
+                true => (&mut passed, "ok"),
+                false => (&mut failed, "FAILED"),
+            };
+            *count += 1;
+            print(format!("  {verdict:6} {path}: {name}: {detail}"));
+        };
+        let mut each_type = check::paths(&compute.device);
+        each_type.dedup_by_key(|path| path.dtype());
         for &depth in depths {
-            check::run(&compute.device, depth, |outcome| {
-                let (count, verdict) = if outcome.passed {
-                    (&mut passed, "ok")
-                } else {
-                    (&mut failed, "FAILED")
-                };
-                *count += 1;
-                print(format!(
-                    "  {verdict:6} {}: {}: {}",
-                    outcome.path, outcome.name, outcome.detail
-                ));
+            for &path in &each_type {
+                dsv_layers::check::run(&compute.device, path.dtype(), depth, |name, verdict| {
+                    let (Ok(detail) | Err(detail)) = &verdict;
+                    tell(path, &name, verdict.is_ok(), detail);
+                });
+            }
+            check::run(&compute.device, depth, |it| {
+                tell(it.path, &it.name, it.passed, &it.detail)
             });
         }
     }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::Scope;
 
+use burn::tensor::Device;
 use dsv_data::Example;
 
 use crate::Error;
@@ -24,7 +25,7 @@ impl Loader {
         examples: &'scope [Example],
         encoders: &'scope Encoders,
         config: &'scope Config,
-        replica: usize,
+        (replica, device): (usize, Device),
         steps: RangeInclusive<u64>,
     ) -> Self {
         // One batch waits here and one in the thread, however many a step has.
@@ -35,7 +36,8 @@ impl Loader {
                 let draws = shuffle.draws(examples, step, config);
                 let batches = draws.chunks(config.train.batch);
                 for draws in batches.skip(replica).step_by(config.parallel.replicas) {
-                    if sender.send(HostBatch::new(draws, encoders)).is_err() {
+                    let batch = HostBatch::new(draws, encoders).map(|it| it.pinned(&device));
+                    if sender.send(batch).is_err() {
                         return;
                     }
                 }

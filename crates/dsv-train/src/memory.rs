@@ -93,7 +93,13 @@ impl Estimate {
             true => (ranks as f64, 4.0 * weights / dit.layers as f64),
             false => (1.0, 0.0),
         };
-        let graph = bytes * (values + adapted) + gathered;
+        // A graph holds its block's weights as they are multiplied: rounded, or else merged with adapters.
+        let held = if bytes < 4.0 {
+            weights / dit.layers as f64
+        } else {
+            adapted
+        };
+        let graph = bytes * (values + held) + gathered;
         let token_dim = (dit.channels * PATCH * PATCH) as f64;
         Ok(Self {
             layers: dit.layers,
@@ -152,7 +158,7 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// Whether there is room for [`dsv_kernels::ExactSizes`] with clips of so many `sizes`. Each size
+    /// Whether there is room for [`dsv_compute::ExactSizes`] with clips of so many `sizes`. Each size
     /// then has its own buffers, and one share more allows for those that are idle at the peak.
     pub fn has_room_for(self, sizes: usize) -> bool {
         self.copies >= (sizes + 1) as f64
@@ -171,7 +177,7 @@ pub(crate) fn plan<M: BlockModel>(
     let estimate = Estimate::new::<M>(config, tokens, ranks.count(), bytes)?;
     let free = match compute.kind {
         DeviceChoice::Cpu => free_host_bytes(),
-        _ => dsv_kernels::spare_memory(&compute.device),
+        _ => dsv_compute::spare_memory(&compute.device),
     };
     let (budget, source) = match config.train.memory_gib {
         Some(gib) => (Some(gib * GIB), "train.memory_gib allows"),

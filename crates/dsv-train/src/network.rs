@@ -9,7 +9,7 @@ use dsv_attention::SparseAttention;
 use dsv_comm::Context;
 use dsv_data::Size;
 use dsv_dit::{BlockModel, Rope};
-use dsv_kernels::layers::LayerPath;
+use dsv_layers::LayerPath;
 use dsv_planner::Work;
 
 use crate::checkpoint::Checkpoint;

@@ -1,8 +1,10 @@
 //! The parameters that train, or their gradients, as a list of flat tensors in one fixed order.
 //! Those that LoRA has frozen are left out.
 
+use std::vec::IntoIter;
+
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{Gradients, Shape, Tensor};
 
 fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     let len = tensor.shape().num_elements();
@@ -58,31 +60,72 @@ pub(crate) fn gradients(module: &impl Module, gradients: &mut Gradients) -> Vec<
     collect(module, Some(gradients))
 }
 
-struct Update<F>(usize, F);
+/// A module whose parameters that train have been taken out, so that nothing else holds them.
+pub(crate) struct Hollow<M> {
+    module: M,
+    /// For each parameter, its shape if it was taken.
+    taken: Vec<Option<Shape>>,
+    ranks: Vec<usize>,
+}
 
-impl<F: FnMut(usize, usize, Tensor<1>) -> Tensor<1>> ModuleMapper for Update<F> {
+#[derive(Default)]
+struct Take {
+    taken: Vec<Option<Shape>>,
+    values: Vec<Tensor<1>>,
+    stand_in: Option<Tensor<1>>,
+}
+
+impl ModuleMapper for Take {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         if !trains(&param) {
+            self.taken.push(None);
             return param;
         }
-        let Self(next, function) = self;
-        *next += 1;
         param.map(|value| {
-            let shape = value.shape();
-            function(*next - 1, D, flat(value)).reshape(shape)
+            let one_value = || Tensor::empty([1], &value.device());
+            let stand_in = self.stand_in.get_or_insert_with(one_value).clone();
+            self.taken.push(Some(value.shape()));
+            self.values.push(flat(value));
+            stand_in.reshape([1; D])
         })
     }
 }
 
-/// Replaces each parameter by `function(its place in the order, its rank, its values)`.
-pub(crate) fn update<M: Module>(
-    module: M,
-    function: impl FnMut(usize, usize, Tensor<1>) -> Tensor<1>,
-) -> M {
-    module.map(&mut Update(0, function))
+struct Fill(IntoIter<Option<Shape>>, IntoIter<Tensor<1>>);
+
+impl ModuleMapper for Fill {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let Some(shape) = self.0.next().flatten() else {
+            return param;
+        };
+        param.map(|_| self.1.next().expect("one for each").reshape(shape))
+    }
+}
+
+impl<M: Module> Hollow<M> {
+    /// With the [`values`] that were taken.
+    pub fn of(module: M) -> (Self, Vec<Tensor<1>>) {
+        let mut take = Take::default();
+        let hollow = Self {
+            module: module.map(&mut take),
+            ranks: take.taken.iter().flatten().map(Shape::num_dims).collect(),
+            taken: take.taken,
+        };
+        (hollow, take.values)
+    }
+
+    /// The number of axes of the parameter at this place in the order.
+    pub fn rank(&self, at: usize) -> usize {
+        self.ranks[at]
+    }
+
+    pub fn fill(self, values: Vec<Tensor<1>>) -> M {
+        let mut fill = Fill(self.taken.into_iter(), values.into_iter());
+        self.module.map(&mut fill)
+    }
 }
 
 /// A module like this one that holds `values`. Nothing is copied.
 pub(crate) fn with_values<M: Module>(module: &M, values: &[Tensor<1>]) -> M {
-    update(module.clone(), |at, _, _| values[at].clone())
+    Hollow::of(module.clone()).0.fill(values.to_vec())
 }

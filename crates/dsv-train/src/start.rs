@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
+use dsv_compute::ExactSizes;
 use dsv_data::Dataset;
 use dsv_dit::{BlockModel, Dit};
-use dsv_kernels::ExactSizes;
 use dsv_planner::Work;
 
 use crate::checkpoint::{Checkpoint, Progress};

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use burn::tensor::Tensor;
 use dsv_dit::{BlockModel, flow_loss};
-use dsv_kernels::layers::squared_norm;
+use dsv_layers::squared_norm;
 
 use crate::backward::{Pass, Sums};
 use crate::checkpoint::Progress;
@@ -25,7 +25,7 @@ pub(crate) struct TrainState<M> {
     pub progress: Progress,
     /// The blocks before these last ones are recomputed.
     pub kept_blocks: usize,
-    /// Whether steps run under [`dsv_kernels::ExactSizes`].
+    /// Whether steps run under [`dsv_compute::ExactSizes`].
     pub exact_sizes: bool,
 }
 
@@ -65,6 +65,9 @@ impl<M: BlockModel> TrainState<M> {
             let batch = batch.own(&view);
             watch.lap(|parts| &mut parts.data);
             let observed = view.watched(|block, [q, k, _]: [&_; 3]| {
+                if !network.attention.observes() {
+                    return view.observe(block, [q, k]);
+                }
                 watch.lap(|parts| &mut parts.forward);
                 view.observe(block, [q, k])?;
                 watch.lap(|parts| &mut parts.predictor);

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
+use std::sync::mpsc::sync_channel;
+use std::thread;
 
 use burn::tensor::{DType, TensorData};
 use crc32c::{Crc32cReader, Crc32cWriter};
@@ -61,9 +63,19 @@ pub(crate) fn write(
     let mut file = Crc32cWriter::new(BufWriter::with_capacity(BUFFER, File::create(path)?));
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    for entry in entries {
-        file.write_all((entry.fetch)()?.as_bytes())?;
-    }
+    // One tensor is written while the next is fetched.
+    thread::scope(|scope| {
+        let (sender, receiver) = sync_channel::<TensorData>(1);
+        let write = |data: TensorData| file.write_all(data.as_bytes());
+        let writer = scope.spawn(|| receiver.into_iter().try_for_each(write));
+        for entry in entries {
+            if sender.send((entry.fetch)()?).is_err() {
+                break;
+            }
+        }
+        drop(sender);
+        writer.join().expect("writing does not panic")
+    })?;
     file.write_all(&file.crc32c().to_le_bytes())?;
     file.flush()
 }

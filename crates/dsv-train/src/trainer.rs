@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use dsv_comm::Context;
+use dsv_compute::ExactSizes;
 use dsv_data::{Dataset, Example};
 use dsv_dit::BlockModel;
-use dsv_kernels::ExactSizes;
 
 use crate::checkpointer::Checkpointer;
 use crate::loader::Loader;
@@ -38,7 +38,8 @@ pub(crate) fn train(
     let gallery = Gallery::new(run, dataset, ranks);
     thread::scope(|scope| {
         let clips = &dataset.train;
-        let mut loader = Loader::spawn(scope, clips, &encoders, &config, replica, steps.clone());
+        let place = (replica, state.network.device.clone());
+        let mut loader = Loader::spawn(scope, clips, &encoders, &config, place, steps.clone());
         for step in steps {
             let exact_sizes = state
                 .exact_sizes

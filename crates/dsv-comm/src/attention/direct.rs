@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
-use dsv_kernels::{Attended, Selection, beside_transfers};
+use dsv_kernels::Occupancy::BesideTransfers;
+use dsv_kernels::{Attended, Selection};
 use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, of_heads, part_gradients};
@@ -58,12 +59,14 @@ pub(super) fn attend(
         let parcels = parcels.collect::<Result<_, _>>()?;
         arriving.push(peers.send([Kind::Keys, Kind::Tail], parcels, &chunk.incoming)?);
     }
-    let near = peers.beside(|| attend_part(q.clone(), keys.clone(), local.as_ref()))?;
+    let near =
+        peers.beside(|| attend_part(BesideTransfers, q.clone(), keys.clone(), local.as_ref()))?;
     let (mut outputs, mut sums) = (Vec::new(), Vec::new());
     for (chunk, arriving) in chunks.iter_mut().zip(arriving) {
         chunk.received = peers.receive(arriving)?;
         let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
-        let far = peers.beside(|| attend_part(queries, keys, chunk.selection.as_ref()))?;
+        let far = peers
+            .beside(|| attend_part(BesideTransfers, queries, keys, chunk.selection.as_ref()))?;
         let merged = merge(of_heads(&near, &chunk.heads), far);
         outputs.push(merged.output.cast(q.dtype()));
         sums.push(merged.log_sum_exp);
@@ -77,7 +80,14 @@ pub(super) fn attend(
             let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
             let (whole, gradient) = (of_heads(&whole, &chunk.heads), chunk.of(&gradient));
             let (of_queries, of_keys) = peers.beside(|| {
-                part_gradients(queries, keys, chunk.selection.as_ref(), whole, gradient)
+                part_gradients(
+                    BesideTransfers,
+                    queries,
+                    keys,
+                    chunk.selection.as_ref(),
+                    whole,
+                    gradient,
+                )
             })?;
             let counts = peers
                 .ranks
@@ -94,6 +104,7 @@ pub(super) fn attend(
         }
         let (of_queries, of_keys) = peers.beside(|| {
             part_gradients(
+                BesideTransfers,
                 q.clone(),
                 keys.clone(),
                 local.as_ref(),
@@ -145,7 +156,7 @@ impl Peers {
     /// Runs attention while parcels are on their way.
     fn beside<T>(&self, attend: impl FnOnce() -> T) -> T {
         let timeline = self.sp_group.group.timeline();
-        timeline.attention(&self.form.device, || beside_transfers(attend))
+        timeline.attention(&self.form.device, attend)
     }
 
     /// For each peer, what this rank wants of it and what it wants of this rank: a flag for each

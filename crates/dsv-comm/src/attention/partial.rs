@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor};
-use dsv_kernels::{Attended, Pattern, Selection, backward, forward};
+use dsv_kernels::{Attended, Occupancy, Pattern, Selection};
 use dsv_planner::Placement;
 
 use crate::Error;
@@ -66,16 +66,18 @@ impl Lists {
 }
 
 pub(super) fn attend_part(
+    occupancy: Occupancy,
     q: Tensor<4>,
     keys: Tensor<4>,
     selection: Option<&Selection>,
 ) -> Result<Attended, Error> {
     let [k, v] = divide(keys, 3);
-    Ok(forward(q, k, v, selection)?)
+    Ok(occupancy.forward(q, k, v, selection)?)
 }
 
 /// These keys' part of dQ, and their dK and dV. `whole` is the result over all keys.
 pub(super) fn part_gradients(
+    occupancy: Occupancy,
     q: Tensor<4>,
     keys: Tensor<4>,
     selection: Option<&Selection>,
@@ -83,7 +85,7 @@ pub(super) fn part_gradients(
     gradient: Tensor<4>,
 ) -> Result<(Tensor<4>, Tensor<4>), Error> {
     let [k, v] = divide(keys, 3);
-    let found = backward(q, k, v, selection, whole, gradient)?;
+    let found = occupancy.backward(q, k, v, selection, whole, gradient)?;
     Ok((found.q, Tensor::cat(vec![found.k, found.v], 3)))
 }
 

@@ -2,7 +2,7 @@
 //! work. In the backward pass they go round again, and their gradients follow them home.
 
 use burn::tensor::{DType, Tensor};
-use dsv_kernels::{Attended, Selection, beside_transfers};
+use dsv_kernels::{Attended, Occupancy, Selection};
 use dsv_planner::Kind;
 
 use super::partial::{attend_part, merge, part_gradients};
@@ -27,8 +27,8 @@ pub(super) fn attend(
         .collect::<Result<_, _>>()?;
 
     let mut whole = None;
-    ring.go_round(keys.clone(), |step, held| {
-        let part = attend_part(q.clone(), held, selections[step].as_ref())?;
+    ring.go_round(keys.clone(), |step, held, occupancy| {
+        let part = attend_part(occupancy, q.clone(), held, selections[step].as_ref())?;
         whole = whole.take().into_iter().chain([part]).reduce(merge);
         Ok(())
     })?;
@@ -39,10 +39,16 @@ pub(super) fn attend(
     let pullback = move |gradient: Tensor<4>| {
         let mut of_queries = Tensor::zeros(q.dims(), (&q.device(), DType::F32));
         let (mut of_own_keys, mut following) = (Vec::new(), None);
-        ring.go_round(keys.clone(), |step, held| {
+        ring.go_round(keys.clone(), |step, held, occupancy| {
             let (selection, gradient) = (selections[step].as_ref(), gradient.clone());
-            let (part, of_held) =
-                part_gradients(q.clone(), held, selection, whole.clone(), gradient)?;
+            let (part, of_held) = part_gradients(
+                occupancy,
+                q.clone(),
+                held,
+                selection,
+                whole.clone(),
+                gradient,
+            )?;
             of_queries = of_queries.clone() + part.cast(DType::F32);
             if step == 0 {
                 of_own_keys.push(of_held);
@@ -72,15 +78,15 @@ impl Ring {
     fn go_round(
         &self,
         mut held: Tensor<4>,
-        mut visit: impl FnMut(usize, Tensor<4>) -> Result<(), Error>,
+        mut visit: impl FnMut(usize, Tensor<4>, Occupancy) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let last = self.0.group.ranks() - 1;
         for step in 0..last {
             let next = self.pass_on(Kind::Keys, held.clone(), step)?;
-            beside_transfers(|| visit(step, held))?;
+            visit(step, held, Occupancy::BesideTransfers)?;
             held = arrived(next)?;
         }
-        visit(last, held)
+        visit(last, held, Occupancy::Full)
     }
 
     /// Sends the next rank what belongs to this step's owner, and receives the next step's.

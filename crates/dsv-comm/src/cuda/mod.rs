@@ -18,7 +18,9 @@ use burn::tensor::{Device, Tensor};
 use burn_cubecl::kernel::into_contiguous;
 use cudarc::driver::CudaContext;
 use dsv_planner::Kind;
+
 use nccl::Nccl;
+
 pub(crate) use timeline::Timeline;
 pub use timeline::{Activity, Span};
 use windows::{Buffer, Pipe};
@@ -135,7 +137,7 @@ fn pin(tensor: Tensor<1>) -> Result<Buffer, Error> {
             "a tensor to exchange is not on the GPU".into(),
         ));
     }
-    let tensor = into_contiguous(dsv_kernels::primitive(tensor));
+    let tensor = into_contiguous(dsv_compute::primitive(tensor));
     let held = tensor.client.get_resource::<Server>(tensor.handle.clone());
     let held = held.map_err(failed("finding a tensor's memory"))?;
     Ok(Buffer {

@@ -72,7 +72,7 @@ impl Timeline {
 
     /// CubeCL puts an event on its stream on each side of `launch`, and places them on the host's clock.
     pub fn attention<T>(&self, device: &Device, launch: impl FnOnce() -> T) -> T {
-        let client = match dsv_kernels::cube_device(device) {
+        let client = match dsv_compute::cube_device(device) {
             Some(cube) if self.pending().is_some() => cube.client(),
             _ => return launch(),
         };

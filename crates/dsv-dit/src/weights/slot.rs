@@ -5,6 +5,9 @@ use rayon::prelude::*;
 
 use crate::{Error, PATCH};
 
+/// Rows that are transposed together, so that each line of the cache is read once.
+const BAND: usize = 16;
+
 /// One parameter, as the model holds it and as diffusers stores it.
 #[derive(Clone, Debug)]
 pub(super) struct Slot {
@@ -48,10 +51,12 @@ impl Slot {
             return TensorData::new(values, self.stored_shape());
         };
         let (places, mut stored) = (self.stored_inputs(inputs), vec![0.0; values.len()]);
-        let rows = stored.par_chunks_mut(inputs).enumerate();
-        rows.for_each(|(output, row)| {
+        let bands = stored.par_chunks_mut(BAND * inputs).enumerate();
+        bands.for_each(|(band, rows)| {
             for (input, &place) in places.iter().enumerate() {
-                row[place] = values[input * outputs + output];
+                let column = rows[place..].iter_mut().step_by(inputs);
+                let row = &values[input * outputs + band * BAND..];
+                column.zip(row).for_each(|(to, from)| *to = *from);
             }
         });
         TensorData::new(stored, self.stored_shape())
@@ -77,12 +82,14 @@ impl Slot {
             return Ok(stored);
         };
         let mut values = vec![0.0; stored.len()];
-        let rows = values
-            .par_chunks_mut(outputs)
-            .zip(self.stored_inputs(inputs));
-        rows.for_each(|(row, place)| {
-            for (output, value) in row.iter_mut().enumerate() {
-                *value = stored[output * inputs + place];
+        let places = self.stored_inputs(inputs);
+        let bands = values
+            .par_chunks_mut(BAND * outputs)
+            .zip(places.par_chunks(BAND));
+        bands.for_each(|(rows, places)| {
+            for (output, row) in stored.chunks(inputs).enumerate() {
+                let column = rows[output..].iter_mut().step_by(outputs);
+                column.zip(places).for_each(|(to, &place)| *to = row[place]);
             }
         });
         Ok(values)

@@ -3,7 +3,7 @@
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{DType, Device, Gradients, Tensor, TensorData};
 use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, Rope, TokenOrder, flow_loss};
-use dsv_kernels::layers::LayerPath;
+use dsv_layers::LayerPath;
 use safetensors::SafeTensors;
 
 use crate::devices;

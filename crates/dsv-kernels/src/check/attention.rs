@@ -3,10 +3,11 @@
 use std::fmt;
 
 use burn::tensor::{DType, Device, Tensor};
+use dsv_compute::check::{Verdict, download, largest_error, normals, rounded, to_bf16, upload};
 use dsv_random::Key;
 use rayon::prelude::*;
 
-use super::{Verdict, download, largest_error, normals, reference, rounded, to_bf16, upload};
+use super::reference;
 use crate::{Density, Error, KernelPath, Pattern, Selection, Unit};
 
 /// Heads in every case; each has its own budget.

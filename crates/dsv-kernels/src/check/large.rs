@@ -1,10 +1,12 @@
 //! Cases that fill a GPU: many more jobs than multiprocessors, and tensors of over 2^31 elements.
 
 use burn::tensor::{Device, Tensor};
+use dsv_compute::check::Verdict;
+use dsv_compute::spare_memory;
 
 use super::attention::{Case, HEADS, differentiate};
-use super::{Outcome, Verdict};
-use crate::{KernelPath, Pattern, Unit, spare_memory};
+use super::outcome::Outcome;
+use crate::{KernelPath, Pattern, Unit};
 
 const LONG: usize = 1023;
 const SHORT: usize = 65;

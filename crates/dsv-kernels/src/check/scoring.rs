@@ -3,10 +3,11 @@
 use std::fmt;
 
 use burn::tensor::{DType, Device};
+use dsv_compute::check::{Verdict, download, largest_error, normals, rounded, upload};
 use dsv_random::Key;
 
 use super::attention::HEADS;
-use super::{Verdict, download, largest_error, normals, reference, rounded, upload};
+use super::reference;
 use crate::{
     Density, KernelPath, Pattern, Summary, Unit, attention_mass, critical_keys, select_including,
 };

@@ -1,15 +1,14 @@
 //! Guards every path that this machine can run against wrong results: on the self-check's own
 //! cases, and on seeded random ones.
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::scoring::Scores;
-use super::{Depth, attention, layers, run, scoring};
+use super::{Depth, attention, run, scoring};
 use crate::devices::{cuda, wgpu};
-use crate::layers::LayerPath;
 use crate::{KernelPath, Pattern, Unit};
 
 fn self_check(device: &Device, depth: Depth) {
@@ -157,17 +156,4 @@ fn the_check_rejects_a_result_for_another_selection() {
     let tensors = case.upload(&inputs, &device, KernelPath::Cpu.dtype());
     let results = attention::differentiate(KernelPath::Cpu, tensors, one_short.as_ref()).unwrap();
     assert!(case.judge(results, &inputs).is_err());
-}
-
-/// Widths that the kernels do not take fall back to the plain form.
-#[test]
-fn the_layers_work_at_any_width_and_length() {
-    let Some(device) = wgpu() else { return };
-    assert_eq!(LayerPath::of(&device), LayerPath::Fused);
-    for shape in [[1, 1, 1, 4], [2, 3, 3, 2], [2, 1100, 2, 8]] {
-        for case in layers::cases(0..1) {
-            let case = layers::Case { shape, ..case };
-            println!("{case}: {}", case.check(&device, DType::F32).unwrap());
-        }
-    }
 }

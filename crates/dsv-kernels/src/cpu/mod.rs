@@ -1,7 +1,6 @@
 //! The CPU path: blocked products on threads. Results do not depend on the number of threads.
 
 mod attention;
-mod layers;
 mod math;
 mod scoring;
 mod visible;
@@ -9,24 +8,15 @@ mod visible;
 use burn::backend::TensorMetadata;
 use burn::tensor::TensorData;
 use burn_flex::{Flex, FlexTensor};
+use dsv_compute::cpu::{tensor, values};
 use rayon::prelude::*;
 
 use crate::backend::Kernels;
 use crate::problem::{Problem, Quota, Scoring};
 
-fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D]) -> FlexTensor {
-    FlexTensor::from_data(TensorData::new(values, shape))
-}
-
 fn flat(values: Vec<f32>) -> FlexTensor {
     let len = values.len();
     tensor(values, [len])
-}
-
-/// The elements of a tensor that `to_contiguous` returned.
-fn values<E: burn::tensor::Element + bytemuck::Pod>(x: &FlexTensor) -> &[E] {
-    x.as_slice()
-        .expect("a contiguous tensor of the path's type")
 }
 
 impl Kernels for Flex {

@@ -4,10 +4,10 @@
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch};
 
-use super::Inputs;
 use super::dims::{Dims, dims};
-use super::launch::{CUBE, buffer, cubes_for, empty, launch};
+use super::inputs::Inputs;
 use super::scan::scan;
 
 /// Lines are few, so small cubes spread them over more multiprocessors.
@@ -168,7 +168,7 @@ impl Expanded {
 }
 
 /// One cube a group: counts its units into `out`, or with `write`, lists them there.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn walk_group(
     bits: &[u32],
     offsets: &[u32],
@@ -206,7 +206,7 @@ fn walk_group(
 }
 
 /// The same for the groups that selected a unit of keys, with one unit of the cube a line.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn walk_unit(bits: &[u32], offsets: &[u32], out: &mut [u32], dims: &Dims, #[comptime] write: bool) {
     let line = ABSOLUTE_POS as u32;
     if line < dims.heads * dims.units {
@@ -250,7 +250,7 @@ const LONGEST_STRETCH: u32 = 4096;
 
 /// Sorts each stretch of `order` by head and then by falling length. Cubes that take lines of one
 /// length stay in step, and so share their loads.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn sort_stretches(counts: &[u32], order: &[u32], sorted: &mut [u32], dims: &Dims) {
     let (place, lines) = (ABSOLUTE_POS as u32, dims.heads * dims.units);
     if place < lines {
@@ -269,7 +269,7 @@ fn sort_stretches(counts: &[u32], order: &[u32], sorted: &mut [u32], dims: &Dims
 }
 
 /// One cube: sums the counts into offsets, and moves lines of more than `long` entries to the front.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn arrange(counts: &[u32], offsets: &mut [u32], order: &mut [u32], lines: u32, long: u32) {
     let share = lines.div_ceil(CUBE_DIM);
     let (first, end) = (

@@ -12,16 +12,15 @@
 mod cuda;
 mod dims;
 mod few_keys;
-mod launch;
-pub mod layers;
+mod inputs;
 mod lists;
-#[cfg(test)]
-mod offline;
 mod portable;
 mod quota;
 mod scan;
 mod scoring;
 mod tail;
+#[cfg(test)]
+mod tests;
 mod top_k;
 
 use burn::backend::TensorMetadata;
@@ -29,69 +28,12 @@ use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::prelude::*;
+use dsv_compute::launch::empty;
 
 use crate::KernelPath;
 use crate::backend::Kernels;
-use crate::pattern::TAIL_RUN;
 use crate::problem::{Problem, Quota, Scoring};
-use launch::empty;
-
-type Quad = Vector<f32, Const<4>>;
-
-/// The contiguous tensors that both passes read.
-struct Inputs {
-    q: CubeTensor,
-    k: CubeTensor,
-    v: CubeTensor,
-    /// The means of K and V over each run of the tail; without it, K and V again, unread.
-    tail: [CubeTensor; 2],
-    bits: CubeTensor,
-    problem: Problem,
-}
-
-impl Inputs {
-    fn new(tensors: [CubeTensor; 4], problem: Problem) -> Self {
-        let [q, k, v, bits] = tensors.map(into_contiguous);
-        let tail = [&k, &v].map(|x| match problem.pattern.tail() {
-            true => tail::run_means(x, TAIL_RUN, x.dtype),
-            false => x.clone(),
-        });
-        Self {
-            q,
-            k,
-            v,
-            tail,
-            bits,
-            problem,
-        }
-    }
-}
-
-/// The forward pass's results, and the gradient that the backward pass starts from.
-struct Upstream {
-    output: CubeTensor,
-    log_sum_exp: CubeTensor,
-    d_output: CubeTensor,
-}
-
-/// dK and dV as the attention kernels leave them.
-struct KeyGradients {
-    keys: [CubeTensor; 2],
-    /// Of the tail's means; one unwritten row without it.
-    tail: [CubeTensor; 2],
-}
-
-impl KeyGradients {
-    fn new(inputs: &Inputs, allocate: impl Fn([usize; 4]) -> CubeTensor) -> Self {
-        let [batch, heads, keys, head_dim] = inputs.k.shape().dims();
-        let pair = |rows| [(); 2].map(|()| allocate([batch, heads, rows, head_dim]));
-        Self {
-            keys: pair(keys),
-            tail: pair(inputs.problem.pattern.runs(keys).max(1)),
-        }
-    }
-}
+use inputs::{Inputs, KeyGradients, Upstream};
 
 /// dQ, dK and dV.
 fn gradients(inputs: &Inputs, upstream: &Upstream) -> [CubeTensor; 3] {
@@ -146,7 +88,7 @@ impl Kernels for CubeBackend {
         };
         match few_keys::parts(&inputs) {
             1 => gradients(&inputs, &upstream),
-            parts => few_keys::gradients_in(parts, inputs, upstream),
+            parts => few_keys::gradients_in(parts, inputs, upstream, gradients),
         }
         .into()
     }

@@ -4,12 +4,12 @@
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::{Quad, buffer, cubes_for, empty, launch};
 
 use super::dims::{Dims, LOWEST, dims};
-use super::launch::{buffer, cubes_for, empty, launch};
+use super::inputs::{Inputs, KeyGradients, Upstream};
 use super::lists::{Expanded, Lists};
 use super::tail::unselected;
-use super::{Inputs, KeyGradients, Quad, Upstream};
 
 const UNITS: u32 = 64;
 
@@ -190,7 +190,7 @@ impl Softmax {
     }
 }
 
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn attend(
     q: &[Quad],
     keys: &Keys,
@@ -237,7 +237,7 @@ fn attend(
 }
 
 /// dQ = scale Σ P (dP - delta) K, where dP = dO·V and delta = dO·O. Saves delta for dK.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn query_gradient(
     queries: &Queries,
     keys: &Keys,
@@ -295,7 +295,7 @@ fn query_gradient(
 }
 
 /// dV = Σ P dO and dK = scale Σ P (dP - delta) Q, for the keys or, with `tail`, for their means.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn key_gradient(
     queries: &Queries,
     deltas: &[f32],

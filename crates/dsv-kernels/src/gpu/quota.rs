@@ -1,8 +1,8 @@
 //! What a top-k must select: how many units in each head, and which of them whatever their scores.
 
 use cubecl::prelude::*;
+use dsv_compute::launch::upload;
 
-use super::launch::upload;
 use crate::problem;
 
 #[derive(CubeType, CubeLaunch)]

@@ -4,11 +4,11 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::Quad;
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch};
 use half::bf16;
 
-use super::Quad;
 use super::dims::{Dims, dims};
-use super::launch::{CUBE, buffer, cubes_for, empty, launch};
 use crate::pattern::TAIL_RUN;
 use crate::problem::Problem;
 
@@ -67,7 +67,7 @@ pub fn run_means(x: &CubeTensor, run: usize, dtype: DType) -> CubeTensor {
     out
 }
 
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn average<I: Float, O: Float>(
     x: &[Vector<I, Const<4>>],
     out: &mut [Vector<O, Const<4>>],
@@ -123,7 +123,7 @@ pub fn finish_gradient(keys: CubeTensor, means: CubeTensor, problem: Problem) ->
     out
 }
 
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn spread<I: Float, O: Float>(
     keys: &[Vector<I, Const<4>>],
     means: &[Vector<I, Const<4>>],

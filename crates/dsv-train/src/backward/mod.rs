@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 
 use burn::module::Module;
-use burn::tensor::{DType, Gradients, Tensor};
+use burn::tensor::{Gradients, Tensor};
 use dsv_dit::{BlockModel, Rope, SelfAttention, flow_loss};
-use dsv_kernels::layers::backward_from;
+use dsv_layers::with_gradient;
 
 use crate::Error;
 use crate::batch::Batch;
@@ -177,20 +177,16 @@ impl<M: BlockModel> Pass<'_, M> {
                 Kept::Graph(traced) => *traced,
                 Kept::Input(x) => trace(index, *x, self.again)?,
             };
-            let mut found = backward_from(output, upstream);
+            let mut found = with_gradient(output, upstream).backward();
             upstream = leaves.pass_back(&mut found, &mut totals);
             sums.add(index + 1, sharding.keep(gradients(&block, &mut found))?);
         }
 
         if embedding_trains {
             let pairs = tracked.into_iter().zip(totals);
-            let products = pairs.filter_map(|(output, total)| Some((output * total?).sum()));
-            let mut found = products
-                .fold(
-                    (embedded.cast(DType::F32) * upstream.cast(DType::F32)).sum(),
-                    Tensor::add,
-                )
-                .backward();
+            let seeds = pairs.filter_map(|(output, total)| Some(with_gradient(output, total?)));
+            let seed = seeds.fold(with_gradient(embedded, upstream), Tensor::add);
+            let mut found = seed.backward();
             sums.add(0, sharding.keep(gradients(&embedding, &mut found))?);
         }
         Ok(loss)

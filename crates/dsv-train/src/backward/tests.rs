@@ -8,24 +8,26 @@ use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, TokenOrder};
 use dsv_random::Key;
 
 use super::*;
-use crate::batch::upload;
+use crate::batch::items;
 use crate::device::read;
-use crate::parameters::update;
+use crate::parameters::with_values;
 use crate::ranks::WeightSharding;
 
 const LAYERS: usize = 3;
 
 fn random(key: u64, shape: [usize; 2], batch: usize) -> Tensor<3> {
     let values = (0..batch * shape[0] * shape[1]).map(|at| Key::new(key, "test").normal(at as u64));
-    upload(values.collect(), shape, &Device::flex())
+    Tensor::from_data(items(values.collect(), shape), &Device::flex())
 }
 
 /// A new output layer or adapter is zero, which would make other gradients zero.
 fn shaken(model: Dit) -> Dit {
-    update(model, |at, _, value| {
+    let shake = |(at, value): (usize, Tensor<1>)| {
         let shape = value.dims();
         value + random(at as u64, [1, shape[0]], 1).reshape(shape) * 0.05
-    })
+    };
+    let shaken = values(&model).into_iter().enumerate().map(shake);
+    with_values(&model, &Vec::from_iter(shaken))
 }
 
 fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {

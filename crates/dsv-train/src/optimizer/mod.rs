@@ -9,11 +9,11 @@ use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use dsv_comm::Group;
 use dsv_dit::Weight;
-use dsv_kernels::layers::{AdamWState, AdamWStep, MuonStep};
+use dsv_layers::{AdamWState, AdamWStep, MuonStep};
 
 use crate::Error;
 use crate::config::{OptimizerKind, Train};
-use crate::parameters::{update, values, with_values};
+use crate::parameters::{Hollow, values, with_values};
 use crate::schedule::ema_decay;
 
 /// Each list has an entry for every parameter that trains, in the order of [`values`]. Tensors are flat.
@@ -53,13 +53,29 @@ impl OptimizerKind {
     }
 }
 
-/// Each tensor of `list`, to be taken out once.
-fn slots(list: &mut Vec<Tensor<1>>) -> Vec<Option<Tensor<1>>> {
-    list.drain(..).map(Some).collect()
-}
+/// Tensors in the order of [`values`], which are taken out for their update and put back.
+struct Slots(Vec<Option<Tensor<1>>>);
 
-fn take(slot: &mut Option<Tensor<1>>) -> Tensor<1> {
-    slot.take().expect("one for each parameter")
+impl Slots {
+    fn of(list: Vec<Tensor<1>>) -> Self {
+        Self(list.into_iter().map(Some).collect())
+    }
+
+    /// Gives nothing from an empty list.
+    fn take(&mut self, indices: &[usize]) -> Vec<Tensor<1>> {
+        let take = |&at: &usize| self.0.get_mut(at)?.take();
+        indices.iter().filter_map(take).collect()
+    }
+
+    fn put(&mut self, indices: &[usize], tensors: Vec<Tensor<1>>) {
+        for (&at, tensor) in indices.iter().zip(tensors) {
+            self.0[at] = Some(tensor);
+        }
+    }
+
+    fn all(self) -> Vec<Tensor<1>> {
+        self.0.into_iter().flatten().collect()
+    }
 }
 
 impl Optimizer {
@@ -77,14 +93,9 @@ impl Optimizer {
         }
     }
 
-    /// Takes the model and the gradients, so that each old tensor is gone before the next is
-    /// updated. Only matrices decay.
-    pub fn step<M: Module>(
-        &mut self,
-        model: M,
-        mut step: Update,
-        config: &Train,
-    ) -> Result<M, Error> {
+    /// Takes the model and the gradients, so that a GPU can update every tensor in place. Only
+    /// matrices decay.
+    pub fn step<M: Module>(&mut self, model: M, step: Update, config: &Train) -> Result<M, Error> {
         let (mut adamw, mut muon) = (
             AdamWStep::new(step.number, step.rate),
             MuonStep::new(step.rate),
@@ -96,37 +107,47 @@ impl Optimizer {
         muon.weight_decay = config.weight_decay;
 
         let device = step.gradients[0].device();
-        let (mut gradients, mut means) = (slots(&mut step.gradients), slots(&mut self.mean));
-        let mut updates = muon::updates(&self.matrices, &device, step.shards, |at| {
-            let (mean, gradient) = (take(&mut means[at]), take(&mut gradients[at]));
-            let [mean, direction] = muon.accumulate(mean, gradient, step.dtype);
-            means[at] = Some(mean);
-            direction
-        })?;
-        let mut averages = self.average.as_mut().map(slots).into_iter().flatten();
-        Ok(update(model, |at, rank, value| {
-            let (mean, average) = (take(&mut means[at]), averages.next().flatten());
-            let (mean, (value, average)) = match self.matrices[at].zip(updates.remove(&at)) {
-                Some((shape, update)) => (mean, muon.descend(value, average, update, shape)),
-                None => {
-                    adamw.weight_decay = if rank == 2 { config.weight_decay } else { 0.0 };
-                    let state = AdamWState {
-                        value,
-                        mean,
-                        square: take(&mut self.square[at]),
-                        average,
-                    };
-                    let state = adamw.apply(state, take(&mut gradients[at]));
-                    self.square[at] = Some(state.square);
-                    (state.mean, (state.value, state.average))
-                }
+        let mut gradients = Slots::of(step.gradients);
+        let mut means = Slots::of(std::mem::take(&mut self.mean));
+        // Muon's products go first, so that the device has work while the host takes the model apart.
+        let mut updates = Vec::new();
+        for (shape, batch) in muon::batches(&self.matrices, &device) {
+            let (momenta, directions) =
+                muon.accumulate(means.take(&batch), gradients.take(&batch), step.dtype);
+            means.put(&batch, momenta);
+            let update = muon::updates(directions, batch.len(), shape, step.shards)?;
+            updates.push((shape, batch, update));
+        }
+        let (hollow, values) = Hollow::of(model);
+        let mut values = Slots::of(values);
+        let mut averages = Slots::of(self.average.take().unwrap_or_default());
+        for (shape, batch, update) in updates {
+            let old = [values.take(&batch), averages.take(&batch)];
+            let [new_values, new_averages] = muon.descend(old, update, shape);
+            values.put(&batch, new_values);
+            averages.put(&batch, new_averages);
+        }
+        let mut squares = Slots(std::mem::take(&mut self.square));
+        for decays in [true, false] {
+            let own = |&at: &usize| self.matrices[at].is_none() && (hollow.rank(at) == 2) == decays;
+            let batch = Vec::from_iter((0..self.matrices.len()).filter(own));
+            let state = AdamWState {
+                values: values.take(&batch),
+                means: means.take(&batch),
+                squares: squares.take(&batch),
+                averages: averages.take(&batch),
             };
-            self.mean.push(mean);
-            if let Some(list) = &mut self.average {
-                list.extend(average);
-            }
-            value
-        }))
+            adamw.weight_decay = if decays { config.weight_decay } else { 0.0 };
+            let state = adamw.apply(state, gradients.take(&batch));
+            values.put(&batch, state.values);
+            means.put(&batch, state.means);
+            squares.put(&batch, state.squares);
+            averages.put(&batch, state.averages);
+        }
+        self.mean = means.all();
+        self.square = squares.0;
+        self.average = Some(averages.all()).filter(|list| !list.is_empty());
+        Ok(hollow.fill(values.all()))
     }
 
     /// `model` with the EMA weights, or as it is when none are kept.

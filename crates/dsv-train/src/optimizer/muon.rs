@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::tensor::{Device, Tensor};
 use dsv_comm::Group;
 use dsv_dit::Weight;
-use dsv_kernels::layers::{LayerPath, orthogonalise};
+use dsv_layers::{LayerPath, orthogonalise};
 
 use crate::Error;
 
@@ -25,34 +25,38 @@ pub(super) fn matrix(weight: &Weight) -> Option<[usize; 2]> {
     }
 }
 
-/// The update of each parameter that has a shape in `matrices`, by its index. `direction` is called once for each,
-/// a batch at a time. With `shards`, it gives this rank's part, and that part is returned.
-pub(super) fn updates(
+/// The indices of the parameters that have a shape in `matrices`, in batches of one shape.
+pub(super) fn batches(
     matrices: &[Option<[usize; 2]>],
     device: &Device,
-    shards: Option<&Group>,
-    mut direction: impl FnMut(usize) -> Tensor<1>,
-) -> Result<BTreeMap<usize, Tensor<1>>, Error> {
+) -> Vec<([usize; 2], Vec<usize>)> {
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (index, shape) in matrices.iter().enumerate() {
         shape.inspect(|&shape| alike.entry(shape).or_default().push(index));
     }
-    let mut updates = BTreeMap::new();
-    for (shape, indices) in alike {
-        let len = shape[0] * shape[1];
-        for batch in indices.chunks((batch_values(device) / len).max(1)) {
-            let whole = |&index: &usize| match shards {
-                Some(group) => group.all_gather(direction(index), len),
-                None => Ok(direction(index)),
-            };
-            let directions = batch.iter().map(whole).collect::<Result<_, _>>()?;
-            let own = |update| match shards {
-                Some(group) => group.shard(update),
-                None => update,
-            };
-            let found = orthogonalise(directions, shape).into_iter().map(own);
-            updates.extend(batch.iter().copied().zip(found));
-        }
-    }
-    Ok(updates)
+    let values = batch_values(device);
+    let batches = alike.iter().flat_map(|(&shape, indices)| {
+        let batches = indices.chunks((values / (shape[0] * shape[1])).max(1));
+        batches.map(move |batch| (shape, batch.to_vec()))
+    });
+    batches.collect()
+}
+
+/// The updates of `count` matrices from their `directions`, both end to end. With `shards`, those
+/// are this rank's part of each matrix.
+pub(super) fn updates(
+    directions: Tensor<1>,
+    count: usize,
+    shape: [usize; 2],
+    shards: Option<&Group>,
+) -> Result<Tensor<1>, Error> {
+    let Some(group) = shards else {
+        return Ok(orthogonalise(directions, shape));
+    };
+    let len = shape[0] * shape[1];
+    let whole = directions.chunk(count, 0).into_iter();
+    let whole = whole.map(|part| group.all_gather(part, len));
+    let updates = orthogonalise(Tensor::cat(whole.collect::<Result<_, _>>()?, 0), shape);
+    let own = updates.split(len, 0).into_iter().map(|it| group.shard(it));
+    Ok(Tensor::cat(own.collect(), 0))
 }

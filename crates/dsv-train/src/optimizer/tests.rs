@@ -4,7 +4,7 @@ use burn::module::Param;
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::{AdamWConfig, AdjustLrFn, GradientsParams, ModuleOptimizer, MuonConfig};
 use burn::tensor::{Device, TensorData};
-use dsv_kernels::layers::squared_norm;
+use dsv_layers::squared_norm;
 use dsv_random::Key;
 
 use super::*;

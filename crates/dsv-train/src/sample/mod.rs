@@ -5,11 +5,12 @@ mod folder;
 use std::path::Path;
 use std::time::Instant;
 
+use burn::tensor::Tensor;
 use dsv_attention::{SparseAttention, Stage};
 use dsv_data::{Encoder, Format, Size, Video, VideoFile};
 use dsv_dit::{BlockModel, Dit, Sampler};
 
-use crate::batch::upload;
+use crate::batch::items;
 use crate::network::Network;
 use crate::ranks::ShardedModel;
 use crate::{Error, Event, Ranks, Report, Settings};
@@ -75,7 +76,8 @@ impl<'a, M: BlockModel> VideoSampler<'a, M> {
         let (network, started) = (self.network, Instant::now());
         let (config, encoders) = (&network.config, &network.encoders);
         let text = [text, self.empty.clone()];
-        let text = text.map(|values| upload(values, encoders.text_shape(), &network.device));
+        let text = text
+            .map(|values| Tensor::from_data(items(values, encoders.text_shape()), &network.device));
         let attention = network.attention_at(&self.attention, size);
         let view = network.view(&attention, size, 1)?;
         let velocity = |tokens, time, text| {

@@ -146,7 +146,7 @@ fn land() {
 }
 
 /// O = softmax(Q·Kᵀ)·V
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn mma_forward(
     sources: &Sources,
     work: &Work,
@@ -197,7 +197,7 @@ pub fn mma_forward(
 }
 
 /// dQ = scale dS·K, where dS = P (dO·Vᵀ - delta). Saves each query's statistics for dK and dV.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn mma_query_gradient(
     sources: &Sources,
     work: &Work,
@@ -268,7 +268,7 @@ pub fn mma_query_gradient(
 }
 
 /// dV = Pᵀ·dO and dK = scale dSᵀ·Q. Scores are transposed here: rows are keys.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn mma_key_gradient(
     sources: &Sources,
     work: &Work,

@@ -4,6 +4,7 @@
 mod hopper;
 mod job;
 mod mma;
+mod pass;
 mod plan;
 mod ptx;
 mod results;
@@ -15,28 +16,16 @@ mod tile;
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::{buffer, empty, launch, zeros};
 
-use super::dims::dims;
-use super::launch::{buffer, empty, launch, multiprocessors, shared_limit, zeros};
+use super::inputs::{Inputs, KeyGradients, Upstream};
 use super::lists::Expanded;
-use super::{Inputs, KeyGradients, Upstream};
 use hopper::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
-use job::WorkLaunch;
 use mma::{mma_forward, mma_key_gradient, mma_query_gradient};
-use plan::{Pass, Plan};
-use results::{KeyTargetsLaunch, SourcesLaunch};
+use pass::Launch;
+use plan::Pass;
+use results::KeyTargetsLaunch;
 pub use selection::select_on_tensor_cores;
-
-/// One pass, ready to launch.
-struct Launch<'a> {
-    inputs: &'a Inputs,
-    /// dO and O.
-    upstream: [&'a CubeTensor; 2],
-    lists: &'a Expanded,
-    plan: Plan,
-    jobs: usize,
-    wave: usize,
-}
 
 /// Runs a pass on its plan's kernel. Both kernels take the same `$arg`s.
 macro_rules! run {
@@ -52,59 +41,6 @@ macro_rules! run {
             launch!($mma, client, cubes, plan.consumers(), it.sources(), it.work(), $($arg,)* plan);
         }
     }};
-}
-
-impl<'a> Launch<'a> {
-    fn new(
-        pass: Pass,
-        inputs: &'a Inputs,
-        upstream: [&'a CubeTensor; 2],
-        lists: &'a Expanded,
-    ) -> Self {
-        let plan = Plan::new(pass, &inputs.problem, shared_limit(&inputs.q.client));
-        let wave = multiprocessors(&inputs.q.client);
-        let wave = (wave - usize::from(crate::transfers::under_way())).max(1);
-        Self {
-            inputs,
-            upstream,
-            lists,
-            plan,
-            jobs: job::count(plan, &inputs.problem, wave),
-            wave,
-        }
-    }
-
-    /// In the order of [`results::Sources`].
-    fn matrices(&self) -> [&CubeTensor; 7] {
-        let Inputs { q, k, v, tail, .. } = self.inputs;
-        [
-            q,
-            self.upstream[0],
-            self.upstream[1],
-            k,
-            v,
-            &tail[0],
-            &tail[1],
-        ]
-    }
-
-    fn sources(&self) -> SourcesLaunch {
-        let [q, d_output, output, k, v, tail_k, tail_v] = self.matrices().map(buffer);
-        SourcesLaunch::new(q, d_output, output, k, v, tail_k, tail_v)
-    }
-
-    fn work(&self) -> WorkLaunch {
-        let Inputs { problem, bits, .. } = self.inputs;
-        let rate = problem.scale * std::f32::consts::LOG2_E;
-        WorkLaunch::new(
-            dims(problem),
-            self.lists.arg(),
-            buffer(bits),
-            self.jobs as u32,
-            self.wave as u32,
-            rate,
-        )
-    }
 }
 
 pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {

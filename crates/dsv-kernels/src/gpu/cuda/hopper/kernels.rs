@@ -42,7 +42,7 @@ fn weigh(
 }
 
 /// O = softmax(Q·Kᵀ)·V. A step's softmax runs while the step before is multiplied by V.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn hopper_forward(
     maps: &Maps,
     queue: &mut Queue,
@@ -146,7 +146,7 @@ fn start_scores(
 }
 
 /// dQ = scale dS·K, where dS = P (dO·Vᵀ - delta). Saves each query's statistics for dK and dV.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn hopper_query_gradient(
     maps: &Maps,
     queue: &mut Queue,
@@ -252,7 +252,7 @@ pub fn hopper_query_gradient(
 }
 
 /// dV = Pᵀ·dO and dK = scale dSᵀ·Q. Scores are transposed here: rows are keys.
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 pub fn hopper_key_gradient(
     maps: &Maps,
     queue: &mut Queue,

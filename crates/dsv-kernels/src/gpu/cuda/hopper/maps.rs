@@ -6,7 +6,7 @@ use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use crate::gpu::cuda::Launch;
+use crate::gpu::cuda::pass::Launch;
 
 /// Rows, and columns, that one TMA instruction copies.
 pub const BOX: u32 = 64;

@@ -13,15 +13,11 @@ mod queue;
 
 use cubecl::prelude::*;
 
+use super::pass::Launch;
 pub use kernels::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
-
 pub use maps::maps;
+use pipeline::WARPGROUP;
 pub use queue::queue;
-
-use super::Launch;
-
-/// Units in a warpgroup.
-const WARPGROUP: u32 = 128;
 
 /// The cubes of a launch, and the units of each.
 pub fn shape(launch: &Launch) -> (CubeCount, u32) {

@@ -2,7 +2,6 @@
 
 use cubecl::prelude::*;
 
-use super::WARPGROUP;
 use super::occupancy::one_cube_per_multiprocessor;
 use super::ptx::{
     barrier_arrive, barrier_arrive_after_copies, barrier_init, barrier_wait, fence_shared, meet,
@@ -12,6 +11,9 @@ use crate::gpu::cuda::job::Job;
 use crate::gpu::cuda::plan::{Pass, Plan};
 use crate::gpu::cuda::ptx::{load_shared_word, shuffle, store_shared};
 use crate::gpu::cuda::tile::{Memory, lane, plane};
+
+/// Units in a warpgroup.
+pub const WARPGROUP: u32 = 128;
 
 /// Bytes of control memory for each ring, and for each job's description.
 const RING_BYTES: u32 = 128;

@@ -6,13 +6,13 @@
 
 use burn::tensor::DType;
 use cubecl::prelude::*;
+use dsv_compute::launch::{buffer, zeros};
 
 use super::ptx::sleep;
-use crate::gpu::cuda::Launch;
 use crate::gpu::cuda::job::Job;
+use crate::gpu::cuda::pass::Launch;
 use crate::gpu::cuda::plan::{Pass, Plan};
 use crate::gpu::cuda::ptx::shuffle;
-use crate::gpu::launch::{buffer, zeros};
 
 /// One head's K and V stay in the L2 cache up to about this size.
 const CACHED_BYTES: usize = 32 << 20;

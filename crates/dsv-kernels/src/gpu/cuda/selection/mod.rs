@@ -9,24 +9,14 @@ use burn::tensor::DType;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::{CUBE, buffer, empty, launch};
 
 use super::ptx::{count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
 use super::tile::{lane, plane};
-use crate::gpu::launch::{CUBE, buffer, empty, launch};
 use crate::gpu::quota::{Quota, upload_quota};
 use crate::gpu::top_k::first_ties;
 use crate::problem::{self, Scoring};
-use scores::{Rows, RowsLaunch, own_line};
-
-/// Lines in a cube: as many as its planes, so that each plane can search one line's histogram.
-const LINES: u32 = 8;
-
-/// Scores are below 2, which leaves 30 bits: three digits of 10.
-const DIGIT_BITS: u32 = 10;
-const DIGITS: u32 = 1 << DIGIT_BITS;
-
-/// The score of a required unit. All others are capped below it, NaN too.
-const REQUIRED_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
+use scores::{DIGIT_BITS, DIGITS, LINES, REQUIRED_SCORE, Rows, RowsLaunch, own_line};
 
 /// One more than the digits, so that equal digits of different lines fall in different banks.
 const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
@@ -125,7 +115,7 @@ fn mark_required(rows: &Rows, quota: &Quota, required: &mut [u32], words: u32) {
     }
 }
 
-#[cube(launch_unchecked, create_dummy_kernel)]
+#[cube(launch_unchecked)]
 fn select_eight_lines(
     rows: &Rows,
     quota: &Quota,

@@ -3,11 +3,20 @@
 
 use cubecl::prelude::*;
 
-use super::{LINES, REQUIRED_SCORE};
 use crate::gpu::cuda::ptx::{Words, exp2, log2, mma_add_values, mma_values, shuffle};
 use crate::gpu::cuda::tile::{lane, plane};
 use crate::gpu::dims::LOWEST;
 use crate::gpu::scoring::filled;
+
+/// Lines in a cube: as many as its planes, so that each plane can search one line's histogram.
+pub const LINES: u32 = 8;
+
+/// Scores are below 2, which leaves 30 bits: three digits of 10.
+pub const DIGIT_BITS: u32 = 10;
+pub const DIGITS: u32 = 1 << DIGIT_BITS;
+
+/// The score of a required unit. All others are capped below it, NaN too.
+pub const REQUIRED_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
 
 const HIGHEST_SCORE: u32 = REQUIRED_SCORE - 1;
 

@@ -1,0 +1,71 @@
+//! The CubeCL device and buffer behind Burn's, with or without Burn's fusion.
+
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, DispatchDevice};
+use burn::tensor::{Device, Tensor};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{Cube, CubeBackend};
+
+/// A backend whose tensors are CubeCL's, or stand for them.
+#[diagnostic::on_unimplemented(
+    message = "Burn's fusion is on: add `features = [\"fusion\"]` to each `dsv-*` dependency"
+)]
+pub trait Buffers: Backend {
+    /// Under fusion, what computes the tensor is launched first.
+    fn into_buffer(tensor: FloatTensor<Self>) -> CubeTensor;
+
+    /// The tensor that owns `buffer`.
+    fn from_buffer(buffer: CubeTensor) -> FloatTensor<Self>;
+}
+
+impl Buffers for CubeBackend {
+    fn into_buffer(tensor: CubeTensor) -> CubeTensor {
+        tensor
+    }
+
+    fn from_buffer(buffer: CubeTensor) -> CubeTensor {
+        buffer
+    }
+}
+
+#[cfg(feature = "fusion")]
+impl Buffers for Cube {
+    fn into_buffer(tensor: FloatTensor<Self>) -> CubeTensor {
+        let client = tensor.client.clone();
+        client.resolve_tensor_float::<CubeBackend>(tensor)
+    }
+
+    fn from_buffer(buffer: CubeTensor) -> FloatTensor<Self> {
+        use burn::backend::TensorMetadata;
+        use burn::backend::fusion::custom::{OperationIr, OperationOutput, StreamId};
+        use burn::backend::fusion::{NoOp, get_client};
+        use burn::backend::ir::{BackendIr, InitOperationIr};
+
+        let client = get_client::<CubeBackend>(&buffer.device);
+        let (shape, dtype) = (buffer.shape(), buffer.dtype);
+        let handle = CubeBackend::float_tensor_handle(buffer);
+        let init = InitOperationIr::create(shape, dtype, || client.register_tensor_handle(handle));
+        let nothing = NoOp::<CubeBackend>::new();
+        let results = client.register(StreamId::current(), OperationIr::Init(init), nothing);
+        results.output()
+    }
+}
+
+/// `None` on the CPU.
+pub fn cube_device(device: &Device) -> Option<cubecl::Device> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(cube) => Some(cube.clone()),
+        _ => None,
+    }
+}
+
+/// Panics unless the tensor is on a CubeCL device.
+pub fn primitive(tensor: Tensor<1>) -> CubeTensor {
+    let inner = tensor.inner().try_into_primitive::<Cube>();
+    <Cube as Buffers>::into_buffer(inner.expect("the tensor is on a CubeCL device"))
+}
+
+/// Undoes [`primitive`].
+pub fn from_primitive(buffer: CubeTensor) -> Tensor<1> {
+    Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
+}

@@ -1,0 +1,22 @@
+//! What the attention kernels and the fused layers share.
+//!
+//! ```
+//! use burn::tensor::Device;
+//! use dsv_compute::{cpu, cube_device};
+//!
+//! assert!(cube_device(&Device::flex()).is_none());
+//! let row = [1.0, 2.0, 3.0];
+//! assert_eq!(cpu::vectorised(|| cpu::sum_of(&row, &row, |a, b| a * b)), 14.0);
+//! ```
+
+mod buffers;
+pub mod check;
+pub mod cpu;
+pub mod launch;
+mod memory;
+
+pub use buffers::{Buffers, cube_device, from_primitive, primitive};
+pub use memory::{ExactSizes, spare_memory};
+
+/// The kernels index elements, words and list entries with 32 bits.
+pub const INDEX_LIMIT: u64 = u32::MAX as u64;

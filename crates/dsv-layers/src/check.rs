@@ -1,0 +1,362 @@
+//! A numerical self-check of the fused layers on one device, against their plain form on the CPU:
+//! the result and every gradient. A second run must give the same bits.
+
+use std::fmt;
+
+use burn::tensor::{DType, Device, Tensor};
+pub use dsv_compute::check::{Depth, Verdict};
+use dsv_compute::check::{download, largest_error, normals, rounded, upload};
+use dsv_random::Key;
+
+use crate::adamw::{AdamWState, AdamWStep, squared_norm};
+use crate::muon::{MuonStep, orthogonalise};
+use crate::ops::{self, Projected};
+use crate::rotation::Rotation;
+
+/// More tensors than one launch of an optimiser takes.
+const LISTED: usize = 17;
+
+/// Runs the cases with activations of `dtype`, and reports each by name as it ends.
+pub fn run(device: &Device, dtype: DType, depth: Depth, mut report: impl FnMut(String, Verdict)) {
+    // One shape that fits no cube evenly, a wide one, and Wan 1.3B's.
+    let shapes: &[_] = match depth {
+        Depth::Quick => &[[3, 203, 3, 12]],
+        Depth::Large => &[[2, 4099, 12, 128]],
+        _ => &[[3, 203, 3, 12], [1, 5, 23, 96]],
+    };
+    for case in shapes.iter().flat_map(|&shape| cases(shape)) {
+        report(case.to_string(), case.check(device, dtype));
+    }
+}
+
+/// `shared` parameters have one row for all batch items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Linear,
+    LayerNorm {
+        shared: bool,
+    },
+    HeadNorm {
+        rotated: bool,
+    },
+    Heads,
+    Residual {
+        gates: usize,
+    },
+    Gelu,
+    /// Three products of one input, of which the loss needs two.
+    Projections,
+    /// A whole branch with its modulation. Products and kernels take turns in it, and go wrong if
+    /// their two streams do not keep order.
+    FeedForward,
+    Optimizer,
+    /// On matrices with these multiples of the head dimension as their sides.
+    Muon {
+        sides: [usize; 2],
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    kind: Kind,
+    /// `[batch, tokens, heads, head_dim]`
+    shape: [usize; 4],
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layer {:?} on {:?}", self.kind, self.shape)
+    }
+}
+
+fn cases(shape: [usize; 4]) -> impl Iterator<Item = Case> {
+    let kinds = [
+        Kind::Linear,
+        Kind::LayerNorm { shared: false },
+        Kind::LayerNorm { shared: true },
+        Kind::HeadNorm { rotated: true },
+        Kind::HeadNorm { rotated: false },
+        Kind::Heads,
+        Kind::Residual { gates: 0 },
+        Kind::Residual { gates: 1 },
+        Kind::Residual { gates: shape[0] },
+        Kind::Gelu,
+        Kind::Projections,
+        Kind::FeedForward,
+        Kind::Optimizer,
+        Kind::Muon { sides: [2, 8] },
+        Kind::Muon { sides: [3, 2] },
+        Kind::Muon { sides: [8, 2] },
+    ];
+    kinds.into_iter().map(move |kind| Case { kind, shape })
+}
+
+/// Makes the same inputs on any device. Those of one run are all leaves.
+struct Inputs<'a> {
+    device: &'a Device,
+    /// What the values are rounded to, and what activations are stored as.
+    dtypes: [DType; 2],
+    leaves: Vec<Tensor<4>>,
+}
+
+impl Inputs<'_> {
+    fn random(&self, shape: [usize; 4], scale: f32, dtype: DType) -> Tensor<4> {
+        let key = Key::new(self.leaves.len() as u64, "layer check");
+        let values = normals(key, shape.iter().product(), scale);
+        let values = rounded(
+            values.iter().map(|x| x + scale / 4.0).collect(),
+            self.dtypes[0],
+        );
+        upload(&values, shape, self.device, dtype)
+    }
+
+    fn leaf<const D: usize>(&mut self, shape: [usize; D], scale: f32, dtype: DType) -> Tensor<D> {
+        let flat = self.random([1, 1, 1, shape.iter().product()], scale, dtype);
+        let leaf = flat.autodiff().require_grad();
+        self.leaves.push(leaf.clone());
+        leaf.reshape(shape)
+    }
+
+    fn activation(&mut self, shape: [usize; 3]) -> Tensor<3> {
+        self.leaf(shape, 3.0, self.dtypes[1])
+    }
+
+    fn parameter<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
+        self.leaf(shape, 1.0, DType::F32)
+    }
+
+    fn project<const N: usize>(&mut self, x: Tensor<3>, outputs: usize) -> [Projected; N] {
+        let (shape, scale) = ([x.dims()[2], outputs], (x.dims()[2] as f32).sqrt().recip());
+        let layer = |()| {
+            (
+                self.leaf(shape, scale, DType::F32),
+                self.parameter([outputs]),
+            )
+        };
+        ops::project(x, [(); N].map(layer))
+    }
+
+    /// `x` itself with a bias, through a product that rounds nothing.
+    fn biased(&mut self, x: Tensor<3>) -> Projected {
+        let width = x.dims()[2];
+        let layer = (Tensor::eye(width, self.device), self.parameter([width]));
+        let [y] = ops::project(x, [layer]);
+        y
+    }
+}
+
+impl Case {
+    /// The result, then each input's gradient.
+    fn layer(&self, mut inputs: Inputs) -> Vec<Tensor<4>> {
+        let [batch, tokens, heads, head_dim] = self.shape;
+        let shape @ [_, _, width] = [batch, tokens, heads * head_dim];
+        let x = inputs.activation(shape);
+        let output: Tensor<4> = match self.kind {
+            Kind::Linear => {
+                let [y] = inputs.project(x, 44);
+                y.finish().unsqueeze()
+            }
+            Kind::LayerNorm { shared } => {
+                let row = [if shared { 1 } else { batch }, 1, width];
+                ops::layer_norm(x, inputs.parameter(row), inputs.parameter(row)).unsqueeze()
+            }
+            Kind::HeadNorm { rotated } => {
+                let angle = |token, pair| token as f64 / (1 + pair) as f64;
+                let rotation = Rotation::new([tokens, head_dim], angle, inputs.device);
+                let (y, weight) = (inputs.biased(x), inputs.parameter([width]));
+                ops::head_norm(y, weight, heads, rotated.then_some(&rotation))
+            }
+            Kind::Heads => {
+                ops::merge_heads(ops::split_heads(inputs.biased(x), heads).flip([1])).unsqueeze()
+            }
+            Kind::Residual { gates } => {
+                let y = inputs.activation(shape);
+                let gate = (gates > 0).then(|| inputs.parameter([gates, 1, width]));
+                ops::residual(x, inputs.biased(y), gate).unsqueeze()
+            }
+            Kind::Gelu => ops::gelu(inputs.biased(x * 8.0)).unsqueeze(),
+            Kind::Projections => {
+                let [first, _, third] = inputs.project(x, 44);
+                let output = ops::residual(first.finish(), third, None);
+                // The plain form has no gradient at all for the second layer.
+                inputs.leaves.drain(3..5);
+                output.unsqueeze()
+            }
+            _ => {
+                let [shift, scale, gate] = ops::unbind(inputs.parameter([batch, 3, width]));
+                let [x, normed] = ops::pre_norm(x, scale, shift);
+                let [hidden] = inputs.project(normed, 256);
+                let [y] = inputs.project(ops::gelu(hidden), width);
+                ops::residual(x, y, Some(gate)).unsqueeze()
+            }
+        };
+        let d_output = inputs.random(output.dims(), 1.0, inputs.dtypes[1]);
+        let found = ops::with_gradient(output.clone(), d_output).backward();
+        let gradients = inputs.leaves.iter().filter_map(|leaf| leaf.grad(&found));
+        std::iter::once(output.inner()).chain(gradients).collect()
+    }
+
+    /// The state after a step without moving averages and one with, then its squared norm.
+    fn optimizer(&self, mut inputs: Inputs) -> Vec<Tensor<4>> {
+        // Only a batch of one gives lengths that are all multiples of 4.
+        let len = |at| (at + 1) * self.shape[1] * if self.shape[0] == 1 { 4 } else { 1 };
+        let mut random =
+            || Vec::from_iter((0..LISTED).map(|at| inputs.parameter([len(at)]).inner()));
+        let mut step = AdamWStep::new(3, 0.1);
+        (step.weight_decay, step.gradient_scale, step.average_decay) = (0.3, 0.7, 0.6);
+        let state = AdamWState {
+            values: random(),
+            means: random(),
+            squares: random().into_iter().map(|it| it.square() + 0.1).collect(),
+            averages: Vec::new(),
+        };
+        let mut state = step.apply(state, random());
+        state.averages = random();
+        let state = step.apply(state, random());
+        let all = [state.values, state.means, state.squares, state.averages];
+        let norm = squared_norm(&all.concat());
+        let all = all.into_iter().map(|list| Tensor::cat(list, 0));
+        all.chain([norm]).map(Tensor::unsqueeze).collect()
+    }
+
+    /// Matrices after a step: their momenta, values and averages.
+    fn muon(&self, mut inputs: Inputs, sides: [usize; 2]) -> Vec<Tensor<4>> {
+        let shape = sides.map(|side| side * self.shape[3]);
+        let mut step = MuonStep::new(0.1);
+        (step.weight_decay, step.gradient_scale, step.average_decay) = (0.3, 0.7, 0.6);
+        let (dtype, count) = (inputs.dtypes[1], if sides[0] == 3 { LISTED } else { 2 });
+        let mut random = |scale: f32| {
+            Vec::from_iter(
+                (0..count).map(|_| inputs.parameter([shape[0] * shape[1]]).inner() * scale),
+            )
+        };
+        let (momenta, directions) = step.accumulate(random(1.0), random(1.0), dtype);
+        let updates = orthogonalise(directions, shape);
+        let [values, averages] = step.descend([random(0.01), random(0.01)], updates, shape);
+        let all = [momenta, values, averages].map(|list| Tensor::cat(list, 0).unsqueeze());
+        all.into()
+    }
+
+    fn run(&self, device: &Device, dtypes: [DType; 2]) -> Result<Vec<Vec<f64>>, String> {
+        let inputs = Inputs {
+            device,
+            dtypes,
+            leaves: Vec::new(),
+        };
+        let results = match self.kind {
+            Kind::Optimizer => self.optimizer(inputs),
+            Kind::Muon { sides } => self.muon(inputs, sides),
+            _ => self.layer(inputs),
+        };
+        results.into_iter().map(download).collect()
+    }
+
+    /// Each tensor's largest error is measured against its largest value.
+    fn check(&self, device: &Device, dtype: DType) -> Verdict {
+        let bound = match (dtype, self.kind) {
+            // Each rounding to bf16 may cost 1 in 256.
+            (DType::BF16, Kind::FeedForward | Kind::Projections) => 1.6e-2,
+            (DType::BF16, Kind::Linear) => 8e-3,
+            // Five iterations magnify the roundings of the first ones.
+            (DType::BF16, Kind::Muon { .. }) => 6e-2,
+            (DType::BF16, _) => 4e-3,
+            _ => 5e-5,
+        };
+        let found = self.run(device, [dtype; 2])?;
+        // No layer is fused for activations in f64.
+        let expected = self.run(&Device::flex(), [dtype, DType::F64])?;
+        if found.len() != expected.len() {
+            return Err("a gradient is missing".into());
+        }
+        let relative = |(found, expected): (&Vec<f64>, &Vec<f64>)| {
+            largest_error(found, expected) / largest_error(expected, &vec![0.0; expected.len()])
+        };
+        let errors: Vec<_> = found.iter().zip(&expected).map(relative).collect();
+        let words: Vec<_> = errors.iter().map(|error| format!("{error:.1e}")).collect();
+        let detail = format!("errors {} of at most {bound:.1e}", words.join(", "));
+        if !errors.iter().all(|&error| error <= bound) {
+            return Err(detail);
+        }
+        if self.run(device, [dtype; 2])? != found {
+            return Err("a second run gave other bits".into());
+        }
+        Ok(detail)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::devices::{cuda, wgpu};
+
+    fn self_check(device: &Device, dtype: DType, depth: Depth) {
+        let mut verdicts = Vec::new();
+        run(device, dtype, depth, |name, it| verdicts.push((name, it)));
+        let passed = verdicts.iter().all(|(_, verdict)| verdict.is_ok());
+        assert!(passed && !verdicts.is_empty(), "{verdicts:#?}");
+    }
+
+    #[test]
+    fn the_cpu_and_wgpu_pass_the_self_check() {
+        for device in wgpu().into_iter().chain([Device::flex()]) {
+            self_check(&device, DType::F32, Depth::Full);
+        }
+    }
+
+    #[test]
+    fn cuda_passes_the_self_check() {
+        let Some(device) = cuda() else { return };
+        for depth in [Depth::Full, Depth::Large] {
+            self_check(&device, DType::F32, depth);
+            self_check(&device, DType::BF16, depth);
+        }
+    }
+
+    #[test]
+    fn the_generated_cuda_compiles_and_spills_nothing() {
+        let launch = |device: &Device| {
+            for case in cases([1, 8, 12, 128]) {
+                case.run(device, [DType::BF16; 2]).unwrap();
+            }
+        };
+        let Some(kernels) = crate::fake_cuda::assemble(&[(80, "sm_80", 163)], launch) else {
+            return;
+        };
+        assert!(kernels.len() > 20);
+        for kernel in kernels {
+            assert!(
+                kernel.report.contains(" 0 bytes spill stores"),
+                "{}",
+                kernel.name
+            );
+        }
+    }
+
+    /// CUDA pads its buffers and wgpu does not, so this one is padded by hand.
+    #[test]
+    fn a_kernel_reads_no_padding() {
+        let Some(device) = wgpu() else { return };
+        let whole = dsv_compute::primitive(Tensor::<1>::ones([64], &device));
+        let padded = burn_cubecl::tensor::CubeTensor::new_contiguous(
+            whole.client.clone(),
+            whole.device.clone(),
+            [12].into(),
+            whole.handle.clone(),
+            DType::F32,
+        );
+        let norm = squared_norm(&[dsv_compute::from_primitive(padded)]);
+        assert_eq!(download(norm), Ok(vec![12.0]));
+    }
+
+    /// Widths that the kernels do not take fall back to the plain form.
+    #[test]
+    fn the_layers_work_at_any_width_and_length() {
+        let Some(device) = wgpu() else { return };
+        for shape in [[1, 1, 1, 4], [2, 3, 3, 2], [2, 3, 2, 2], [2, 1100, 2, 8]] {
+            for case in cases(shape) {
+                let verdict = case.check(&device, DType::F32);
+                assert!(verdict.is_ok(), "{case}: {verdict:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Linear layers that read one input. Their f32 weights are rounded to its type.
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use dsv_compute::launch::view;
+
+use super::lists::{join, split};
+use super::product::Product;
+use super::products::Products;
+use crate::layer::Forward;
+
+fn as_matrix(x: &CubeTensor) -> CubeTensor {
+    let [batch, tokens, width] = x.meta.shape().dims();
+    view(x, [batch * tokens, width])
+}
+
+/// Keeps `x` and the rounded weights.
+pub fn forward(x: &CubeTensor, weights: &[CubeTensor]) -> Forward<CubeTensor> {
+    let [batch, tokens, _] = x.meta.shape().dims();
+    let shape @ [_, width] = weights[0].meta.shape().dims();
+    let mut kept = match x.dtype {
+        DType::F32 => weights.to_vec(),
+        dtype => split(&join(weights, dtype), shape),
+    };
+    let (rows, mut products) = (as_matrix(x), Products::default());
+    let output = |weight| {
+        let product = products.run(Product::new(&rows, weight, [false, false]));
+        view(&product, [batch, tokens, width])
+    };
+    let outputs = kept.iter().map(output).collect();
+    kept.insert(0, x.clone());
+    Forward { outputs, kept }
+}
+
+/// Each layer's part of the gradient of `x` is added by the next one's product.
+pub fn backward(
+    x: &CubeTensor,
+    weights: &[CubeTensor],
+    d_outputs: &[CubeTensor],
+    wanted: &[bool],
+) -> Vec<Option<CubeTensor>> {
+    let (rows, mut products) = (as_matrix(x), Products::default());
+    let mut all = vec![None];
+    for ((weight, d_output), &trains) in weights.iter().zip(d_outputs).zip(&wanted[1..]) {
+        let dy = as_matrix(d_output);
+        if wanted[0] {
+            let dx = products.run(Product {
+                addend: all[0].as_ref().map(|earlier| (earlier, 1.0)),
+                ..Product::new(&dy, weight, [false, true])
+            });
+            all[0] = Some(dx);
+        }
+        all.push(trains.then(|| {
+            products.run(Product {
+                result: DType::F32,
+                ..Product::new(&rows, &dy, [true, false])
+            })
+        }));
+    }
+    all[0] = all[0].take().map(|dx| view(&dx, x.meta.shape().clone()));
+    all
+}

@@ -1,0 +1,121 @@
+//! A stand-in for NVIDIA's driver and for cuBLASLt. It has one device, accepts all work and does none.
+//! `FAKE_CUDA_DEVICE` holds that device's compute capability and its KiB of shared memory: `86 99`.
+
+#![allow(non_snake_case)]
+
+use std::alloc::{Layout, alloc_zeroed};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+const SUCCESS: i32 = 0;
+
+/// Functions whose only effect is to set their first argument.
+macro_rules! answers {
+    ($($name:ident -> $kind:ty = $value:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(out: *mut $kind) -> i32 {
+            unsafe { out.write($value) };
+            SUCCESS
+        }
+    )*};
+}
+
+macro_rules! does_nothing {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> i32 {
+            SUCCESS
+        }
+    )*};
+}
+
+const HANDLE: usize = 1;
+
+answers! {
+    cuDriverGetVersion -> i32 = 13_000;
+    cuDeviceGetCount -> i32 = 1;
+    cuDeviceGet -> i32 = 0;
+    cuDeviceTotalMem_v2 -> usize = 80 << 30;
+    cuDevicePrimaryCtxRetain -> usize = HANDLE;
+    cuCtxGetCurrent -> usize = HANDLE;
+    cuStreamCreate -> usize = HANDLE;
+    cuStreamCreateWithPriority -> usize = HANDLE;
+    cuEventCreate -> usize = HANDLE;
+    cuModuleLoadData -> usize = HANDLE;
+    cuModuleGetFunction -> usize = HANDLE;
+    cublasLtCreate -> usize = HANDLE;
+    cublasLtMatmulDescCreate -> usize = HANDLE;
+    cublasLtMatrixLayoutCreate -> usize = HANDLE;
+    cublasLtMatmulPreferenceCreate -> usize = HANDLE;
+}
+
+does_nothing! {
+    cuInit cuDeviceGetName cuDeviceGetPCIBusId cuDevicePrimaryCtxRelease_v2
+    cuCtxSetCurrent cuCtxSynchronize cuCtxRecordEvent cuCtxWaitEvent cuCtxGetStreamPriorityRange
+    cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy_v2
+    cuEventRecord cuEventSynchronize cuEventDestroy_v2
+    cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
+    cuMemFree_v2 cuMemFreeAsync cuMemFreeHost cuMemsetD8Async
+    cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2
+    cublasLtMatmul cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutSetAttribute
+    cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy
+}
+
+/// The numbers are those of `CUdevice_attribute` in `cuda.h`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetAttribute(out: *mut i32, attribute: i32) -> i32 {
+    let device = std::env::var("FAKE_CUDA_DEVICE").unwrap();
+    let (capability, shared_kib) = device.split_once(' ').unwrap();
+    let [capability, shared_kib] = [capability, shared_kib].map(|it| it.parse::<i32>().unwrap());
+    let value = match attribute {
+        1..=3 => 1024,      // Threads in a block, and along x and y.
+        4 => 64,            // Along z.
+        5 => i32::MAX,      // Blocks along x.
+        6 | 7 => 65_535,    // Along y and z.
+        10 => 32,           // The warp.
+        16 => 132,          // Multiprocessors.
+        75 => capability / 10,
+        76 => capability % 10,
+        97 => shared_kib << 10,
+        115 => 1, // Memory pools.
+        _ => 0,
+    };
+    unsafe { out.write(value) };
+    SUCCESS
+}
+
+/// No memory lies behind these addresses.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemAllocAsync(out: *mut u64, bytes: u64) -> i32 {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 40);
+    unsafe { out.write(NEXT.fetch_add(bytes.next_multiple_of(512), Ordering::Relaxed)) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemAlloc_v2(out: *mut u64, bytes: u64) -> i32 {
+    unsafe { cuMemAllocAsync(out, bytes) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemAllocHost_v2(out: *mut *mut u8, bytes: usize) -> i32 {
+    unsafe { out.write(alloc_zeroed(Layout::from_size_align(bytes.max(1), 512).unwrap())) };
+    SUCCESS
+}
+
+/// The result is a `cublasLtMatmulHeuristicResult_t`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasLtMatmulAlgoGetHeuristic(
+    _handle: usize,
+    _description: usize,
+    _a: usize,
+    _b: usize,
+    _c: usize,
+    _d: usize,
+    _preference: usize,
+    _wanted: i32,
+    result: *mut [u8; 96],
+    found: *mut i32,
+) -> i32 {
+    unsafe { (result.write([0; 96]), found.write(1)) };
+    SUCCESS
+}
