@@ -46,3 +46,16 @@ jobs:
           sudo apt-get install --yes --no-install-recommends mesa-vulkan-drivers libvulkan1
       - run: cargo fmt --manifest-path examples/drop-in/Cargo.toml --check
       - run: cargo xtask drop-in --device wgpu
+
+  semver:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+          fetch-depth: 0
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - uses: Swatinem/rust-cache@v2
+      - run: cargo install --locked cargo-semver-checks@0.51.0
+      - run: cargo xtask semver

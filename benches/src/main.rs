@@ -98,7 +98,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if arguments.timeline_peer {
         return timeline::assist();
     }
-    let (mut kernels, mut steps) = (attention::cases(&arguments.suite), step::cases());
+    let mut kernels = attention::cases(&arguments.suite);
+    let mut steps = step::cases();
     kernels.retain(|case| arguments.wants(case));
     steps.retain(|case| arguments.suite.contains(&Suite::Step) && arguments.wants(case));
     let [predictors, timeline] =

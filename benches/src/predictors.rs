@@ -30,7 +30,8 @@ fn measure(
 ) -> Result<Vec<(String, f64)>> {
     let [q, k] =
         [(); 2].map(|()| Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, dtype)));
-    let (pattern, key) = (Pattern::default(), Key::new(0, "bench"));
+    let pattern = Pattern::default();
+    let key = Key::new(0, "bench");
     let budgets = vec![Density::new(DENSITY - pattern.tail_density())?; shape[1]];
     let mut times = Vec::new();
     let mut time = |name: String, call: &mut dyn FnMut() -> Result<()>| {
@@ -70,7 +71,8 @@ mod tests {
 
     #[test]
     fn every_way_of_scoring_runs() {
-        let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+        let device = Device::flex();
+        let folder = tempfile::tempdir().unwrap();
         let mut timer = Timer::new(&device, folder.path(), true);
         let times = measure([1, 2, 1024, 32], (&device, DType::F32), &mut timer).unwrap();
         let selections = times.iter().filter(|(name, _)| name.ends_with("/select"));

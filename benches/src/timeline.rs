@@ -59,7 +59,8 @@ fn record(world: &World) -> anyhow::Result<Vec<Span>> {
     let device = Device::cuda(world.rank() % Device::enumerate(DeviceType::Cuda).len());
     world.use_cuda(&device, CudaTransport::CopyEngine)?;
     let random = |tokens| {
-        let (shape, normal) = ([1, HEADS, tokens, HEAD_DIM], Distribution::Normal(0.0, 1.0));
+        let shape = [1, HEADS, tokens, HEAD_DIM];
+        let normal = Distribution::Normal(0.0, 1.0);
         Tensor::<4>::random(shape, normal, (&device, DType::BF16))
     };
     let predictor =
@@ -98,10 +99,8 @@ fn bytes(spans: &[Span], activity: Activity) -> [usize; 2] {
 
 fn draw(spans: &[Span], path: &Path) -> anyhow::Result<()> {
     let times = || spans.iter().flat_map(|it| it.ms);
-    let (first, last) = (
-        times().fold(f64::MAX, f64::min),
-        times().fold(0.0, f64::max),
-    );
+    let first = times().fold(f64::MAX, f64::min);
+    let last = times().fold(0.0, f64::max);
     let page = SVGBackend::new(path, (1000, 220)).into_drawing_area();
     page.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&page)

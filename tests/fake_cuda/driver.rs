@@ -4,6 +4,7 @@
 #![allow(non_snake_case)]
 
 use std::alloc::{Layout, alloc_zeroed};
+use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const SUCCESS: i32 = 0;
@@ -40,7 +41,6 @@ answers! {
     cuStreamCreate -> usize = HANDLE;
     cuStreamCreateWithPriority -> usize = HANDLE;
     cuEventCreate -> usize = HANDLE;
-    cuModuleLoadData -> usize = HANDLE;
     cuModuleGetFunction -> usize = HANDLE;
     cublasLtCreate -> usize = HANDLE;
     cublasLtMatmulDescCreate -> usize = HANDLE;
@@ -80,6 +80,17 @@ unsafe extern "C" fn cuDeviceGetAttribute(out: *mut i32, attribute: i32) -> i32 
         _ => 0,
     };
     unsafe { out.write(value) };
+    SUCCESS
+}
+
+/// Keeps each module's PTX in the folder `FAKE_CUDA_PTX`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(out: *mut usize, ptx: *const c_char) -> i32 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let folder = std::env::var("FAKE_CUDA_PTX").unwrap();
+    let path = format!("{folder}/{}.ptx", COUNT.fetch_add(1, Ordering::Relaxed));
+    std::fs::write(path, unsafe { CStr::from_ptr(ptx) }.to_bytes()).unwrap();
+    unsafe { out.write(HANDLE) };
     SUCCESS
 }
 

@@ -46,10 +46,11 @@ pub fn assemble(cards: &[Card], launch: impl Fn(&Device)) -> Option<Vec<Assemble
     let libraries = env::join_paths(libraries).unwrap();
 
     let of_card = |&(capability, target, shared_kib): &Card| {
+        fs::create_dir(folder.join(target)).unwrap();
         run(Command::new(&program)
             .args(["--exact", &test])
             .env("FAKE_CUDA_DEVICE", format!("{capability} {shared_kib}"))
-            .env("CUBECL_CUDA_DUMP_PTX", folder.join(target))
+            .env("FAKE_CUDA_PTX", folder.join(target))
             .env("CUDA_PATH", &toolkit)
             .env("LD_LIBRARY_PATH", &libraries));
         let files = fs::read_dir(folder.join(target)).unwrap();

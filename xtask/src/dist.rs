@@ -36,9 +36,11 @@ pub fn run(args: &[String]) -> Outcome {
         "dsv",
     ]))?;
 
-    let (target, program) = (target_folder()?, format!("dsv{EXE_SUFFIX}"));
+    let target = target_folder()?;
+    let program = format!("dsv{EXE_SUFFIX}");
     let name = format!("dsv-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
-    let (out, archive) = (target.join("dist"), format!("{name}.tar.gz"));
+    let out = target.join("dist");
+    let archive = format!("{name}.tar.gz");
     let staged = out.join(&name);
     if staged.exists() {
         fs::remove_dir_all(&staged).map_err(about(&staged))?;
@@ -59,10 +61,8 @@ pub fn run(args: &[String]) -> Outcome {
     )?;
     fs::remove_dir_all(&staged).map_err(about(&staged))?;
 
-    let (archive, scratch) = (
-        out.join(archive),
-        env::temp_dir().join(format!("dsv-dist-{}", process::id())),
-    );
+    let archive = out.join(archive);
+    let scratch = env::temp_dir().join(format!("dsv-dist-{}", process::id()));
     fs::create_dir(&scratch).map_err(about(&scratch))?;
     let tried = try_out(&archive, &scratch, &scratch.join(name).join(program));
     fs::remove_dir_all(&scratch).map_err(about(&scratch))?;

@@ -1,9 +1,10 @@
-//! Project commands: `cargo xtask pipeline | test | bench | drop-in | dist`. It only runs other
+//! Project commands: `cargo xtask pipeline | test | bench | drop-in | semver | dist`. It only runs other
 //! programs, so it has no dependencies and builds in seconds.
 
 mod dist;
 mod notices;
 mod pipeline;
+mod semver;
 mod tools;
 
 use std::path::Path;
@@ -20,6 +21,8 @@ usage: cargo xtask COMMAND [ARGS]
   bench     run the benchmarks; `cargo xtask bench --help` lists its arguments
   drop-in   build and run examples/drop-in, which uses Burn's default features
             takes --device wgpu|cuda
+  semver    check that programs written against the last release still build
+            takes another revision to compare with
   dist      write an archive of the program and its manual to target/dist, and try it";
 
 type Outcome = Result<(), String>;
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
             run(cargo(&["run", "--release", "--package", "dsv-benches", "--"]).args(rest))
         }
         Ok(Some((command, rest))) if command == "drop-in" => drop_in(rest),
+        Ok(Some((command, rest))) if command == "semver" => semver::run(rest),
         Ok(Some((command, rest))) if command == "dist" => dist::run(rest),
         Ok(Some((flag, _))) if ["-h", "--help", "help"].contains(&flag.as_str()) => {
             println!("{USAGE}");

@@ -45,7 +45,8 @@ pub fn gather() -> Result<String, String> {
 fn licences(folder: &Path) -> Result<Vec<String>, String> {
     let mut texts = Vec::new();
     for entry in fs::read_dir(folder).map_err(about(folder))?.flatten() {
-        let (path, name) = (entry.path(), entry.file_name().to_ascii_uppercase());
+        let path = entry.path();
+        let name = entry.file_name().to_ascii_uppercase();
         if path.is_file()
             && NAMES
                 .iter()

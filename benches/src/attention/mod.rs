@@ -16,7 +16,8 @@ use crate::Arguments;
 use crate::timing::Timer;
 
 pub fn run(cases: &[Case], arguments: &Arguments) -> anyhow::Result<()> {
-    let (device, out) = (Device::cuda(0), &arguments.out);
+    let device = Device::cuda(0);
+    let out = &arguments.out;
     // The peers go first, so that they have the whole of the device's memory.
     let peers = peers::time(&arguments.python, &arguments.peers, cases)?;
     let mut timer = Timer::new(&device, &out.join("criterion"), arguments.quick);

@@ -108,7 +108,8 @@ pub fn measure(case: &Case, device: &Device, timer: &mut Timer) -> anyhow::Resul
 
 /// The most that the allocator holds while `call` runs, as a second thread sees it.
 fn peak_bytes(device: &Device, call: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<u64> {
-    let (done, peak) = (AtomicBool::new(false), AtomicU64::new(0));
+    let done = AtomicBool::new(false);
+    let peak = AtomicU64::new(0);
     let look = || {
         peak.fetch_max(
             device
@@ -133,10 +134,8 @@ fn peak_bytes(device: &Device, call: impl FnOnce() -> anyhow::Result<()>) -> any
 }
 
 fn given(case: &Case, pattern: Pattern, device: &Device) -> Result<Selection, dsv_kernels::Error> {
-    let (tiles, kept) = (
-        pattern.units(case.tokens),
-        pattern.units_within(Density::saturating(case.density), case.tokens),
-    );
+    let tiles = pattern.units(case.tokens);
+    let kept = pattern.units_within(Density::saturating(case.density), case.tokens);
     let popular = if case.kind == Kind::Popular {
         POPULAR_TILES
     } else {
@@ -148,10 +147,8 @@ fn given(case: &Case, pattern: Pattern, device: &Device) -> Result<Selection, ds
         device,
         |_, head, group| {
             let key = Key::new(0, "tiles").with(head as u64);
-            let (of_head, of_group) = (
-                key.permutation(tiles),
-                key.with(group as u64).permutation(tiles),
-            );
+            let of_head = key.permutation(tiles);
+            let of_group = key.with(group as u64).permutation(tiles);
             let others = of_group
                 .into_iter()
                 .filter(|tile| !of_head[..popular].contains(tile));

@@ -112,7 +112,8 @@ pub fn run(case: &Case, folder: &Path) -> anyhow::Result<()> {
 }
 
 fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
-    let (mut settings, side) = (Settings::default(), CODEC_FACTOR * SIDE);
+    let mut settings = Settings::default();
+    let side = CODEC_FACTOR * SIDE;
     settings.set("out", folder.join("run"))?;
     settings.set("model.preset", case.preset)?;
     settings.set("data.cache", folder.join("cache"))?;
@@ -165,7 +166,8 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
 }
 
 fn sample(case: &Case, mut clock: Clock) -> anyhow::Result<()> {
-    let (dit, device) = (case.dit(), clock.device.clone());
+    let dit = case.dit();
+    let device = clock.device.clone();
     let mut config = AttentionConfig::default();
     (config.dense_steps, config.density) = (Some(0), Some(Density::new(case.density)?));
     let attention = config.init(dit.layers, dit.heads, dit.head_dim, 0, &device)?;

@@ -8,21 +8,18 @@ use crate::{SparseAttention, StepReport};
 
 impl SparseAttention {
     /// The grain of the selections.
-    #[doc(hidden)]
     pub fn pattern(&self) -> Pattern {
         self.run.pattern
     }
 
     /// Each head's share of selected keys on the next step, without the tail; `None` for a block
     /// that runs dense.
-    #[doc(hidden)]
     pub fn budgets(&self, block: usize) -> Option<&[Density]> {
         self.run.plan.get(block)?.as_deref()
     }
 
     /// [`end_step`](Self::end_step) on every rank of a run, those with other batches too. `mean`
     /// averages a tensor over them, and each must have observed the same blocks equally often.
-    #[doc(hidden)]
     pub fn end_step_across(
         &mut self,
         mean: &dyn Fn(Tensor<1>) -> Result<Tensor<1>, Error>,

@@ -47,7 +47,7 @@ impl GuardConfig {
 }
 
 /// One step's two losses, and what the guard made of them.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// The loss with the step's attention.
@@ -86,7 +86,8 @@ impl Guard {
         config: &GuardConfig,
         can_rise: bool,
     ) -> Option<Comparison> {
-        let (gap, tolerance) = (sparse_loss / dense_loss - 1.0, config.tolerance as f32);
+        let gap = sparse_loss / dense_loss - 1.0;
+        let tolerance = config.tolerance as f32;
         if !(gap.is_finite() && dense_loss.is_finite() && dense_loss > 0.0) {
             return None;
         }

@@ -82,7 +82,8 @@ pub struct AttendedKeys {
 impl SparseAttention {
     /// Each block's decision and budgets for the next step. It reads nothing from the device.
     pub fn status(&self) -> Vec<BlockStatus> {
-        let (run, tail) = (&self.run, self.run.pattern.tail_density());
+        let run = &self.run;
+        let tail = self.run.pattern.tail_density();
         let blocks = run.plan.iter().zip(run.schedule.profile.blocks());
         blocks
             .map(|(plan, profile)| BlockStatus {
@@ -117,7 +118,6 @@ impl SparseAttention {
 
     /// [`measure_heads`](Self::measure_heads) on this rank's tokens, given its `output` too. Every
     /// rank gets the same result.
-    #[doc(hidden)]
     pub fn measure_heads_on(
         &self,
         block: usize,
@@ -125,7 +125,8 @@ impl SparseAttention {
         output: &Tensor<4>,
         shards: &dyn Shards,
     ) -> Result<Vec<HeadMeasurement>, Error> {
-        let (run, [q, k, v, output]) = (&self.run, self.detached([q, k, v, output]));
+        let run = &self.run;
+        let [q, k, v, output] = self.detached([q, k, v, output]);
         let selection = self.select_on(block, &self.all_heads(), [&q, &k], shards)?;
         let audit = Audit::new([&q, &k], run.pattern, run.measuring_key(block), shards)?;
         let target = without_tail(run.config.target(), run.pattern);
@@ -158,7 +159,6 @@ impl SparseAttention {
     }
 
     /// [`attended_keys`](Self::attended_keys) on this rank's tokens. Every rank gets the same result.
-    #[doc(hidden)]
     pub fn attended_keys_on(
         &self,
         block: usize,
@@ -175,11 +175,9 @@ impl SparseAttention {
                 "there is no query {token}: the sequence has {tokens}"
             )));
         }
-        let (size, group, units) = (
-            pattern.group(),
-            token / pattern.group(),
-            pattern.units(keys),
-        );
+        let size = pattern.group();
+        let group = token / pattern.group();
+        let units = pattern.units(keys);
         let queries = group * size..tokens.min((group + 1) * size);
         // Every group's list of single keys would take gigabytes, so each rank selects for one.
         let place = groups.indices.binary_search(&group);

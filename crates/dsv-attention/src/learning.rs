@@ -58,7 +58,8 @@ impl SparseAttention {
                     .collect(),
             )?;
         }
-        let (stage, density) = (self.stage(), self.mean_density(pending.keys));
+        let stage = self.stage();
+        let density = self.mean_density(pending.keys);
         let sparse_blocks = self.run.plan.iter().flatten().count();
         let predictor_loss = self.train_predictors(pending.predictor_losses);
         let recall = self.update_profile(profiles);
@@ -103,10 +104,12 @@ impl SparseAttention {
         keys: Option<usize>,
     ) -> Result<Calibration, Error> {
         let copies = (keys.unwrap_or(0).min(TIMED_KEYS) / k.dims()[2]).max(1);
-        let (k, mut line) = (k.repeat_dim(2, copies), self.clone());
-        // The positions are the whole sequence's.
+        let k = k.repeat_dim(2, copies);
+        let mut line = self.clone();
+        // The stored positions describe the whole sequence, and do not fit this rank's tokens.
         line.set_positions(&[]);
-        let (heads, groups) = (self.all_heads(), self.held_groups([&q, &k], &OneRank));
+        let heads = self.all_heads();
+        let groups = self.held_groups([&q, &k], &OneRank);
         let select =
             |budgets: &[_]| line.select(block, &heads, budgets, [&q, &k], &groups, &OneRank);
         Calibration::measure_with(select, &q, &k, self.run.pattern)
@@ -150,7 +153,9 @@ impl SparseAttention {
 
     /// Returns the mean recall of this step's observations.
     fn update_profile(&mut self, profiles: Vec<(usize, Vec<HeadProfile>)>) -> Option<f32> {
-        let (stage, run, mut recalls) = (self.stage(), &mut self.run, Vec::new());
+        let stage = self.stage();
+        let run = &mut self.run;
+        let mut recalls = Vec::new();
         let unplanned = if stage == Stage::Dense {
             without_tail(run.config.target(), run.pattern)
         } else {

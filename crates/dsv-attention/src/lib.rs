@@ -45,9 +45,7 @@ mod snapshot;
 use burn::tensor::{Device, Tensor};
 pub use config::{AttentionConfig, Budget, Mode, SelectorKind};
 pub use dsv_kernels::{Density, Error, KernelPath, Pattern, Selection, Summary, Unit};
-#[doc(hidden)]
-pub use dsv_predictor::Shards;
-pub use dsv_predictor::{Loss, PredictorConfig};
+pub use dsv_predictor::{Loss, OneRank, PredictorConfig, Shards};
 pub use guard::{Comparison, GuardConfig};
 pub use inspect::{AttendedKeys, BlockStatus, HeadMeasurement};
 pub use learning::StepReport;

@@ -59,10 +59,8 @@ impl Nearness {
         if tiles == 0 {
             return Ok(Arc::default());
         }
-        let (unit, units) = (
-            groups.pattern.unit().keys(),
-            groups.pattern.units(groups.tokens[1]),
-        );
+        let unit = groups.pattern.unit().keys();
+        let units = groups.pattern.units(groups.tokens[1]);
         let each = unit.max(SMALLEST_TILE) / unit;
         let units_of = |tiles: Vec<usize>| {
             let of_tile =
@@ -83,7 +81,8 @@ impl Nearness {
         counts: &[usize],
         device: &Device,
     ) -> Result<Selection, Error> {
-        let (pattern, most) = (groups.pattern, counts.iter().copied().max().unwrap_or(0));
+        let pattern = groups.pattern;
+        let most = counts.iter().copied().max().unwrap_or(0);
         cached(
             &self.window,
             (groups.clone(), sizes, counts.to_vec()),

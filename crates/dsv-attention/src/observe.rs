@@ -50,7 +50,6 @@ impl SparseAttention {
     }
 
     /// [`observe`](Self::observe) on this rank's tokens.
-    #[doc(hidden)]
     pub fn observe_on(
         &self,
         block: usize,
@@ -58,14 +57,15 @@ impl SparseAttention {
         shards: &dyn Shards,
     ) -> Result<(), Error> {
         self.check_block(block)?;
-        let (run, mut pending) = (&self.run, self.run.pending.lock());
+        let run = &self.run;
+        let mut pending = self.run.pending.lock();
         let (config, step) = (&run.config, run.schedule.step);
         pending.keys = Some(shards.tokens(k.dims()[2]));
         let [profiling, learning] = self.due();
         if config.dense_blocks.contains(&block) {
             return Ok(());
         }
-        // The step that ends stage 1 is not known until it has ended.
+        // Any step may end stage 1, so each keeps one block's Q and K for the dispatcher to time.
         if config.adapts() && self.sparse_below().is_none() && pending.example.is_none() {
             pending.example = Some((block, self.detached([q, k])));
         }

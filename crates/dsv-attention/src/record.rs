@@ -129,7 +129,8 @@ impl Module for Run {
 
 impl ModuleDisplayDefault for Run {
     fn content(&self, content: Content) -> Option<Content> {
-        let (stage, steps) = (self.schedule.stage(&self.config), self.schedule.step);
+        let stage = self.schedule.stage(&self.config);
+        let steps = self.schedule.step;
         let text = format!("stage {} after {steps} steps", stage.number());
         content.add_formatted(&text).optional()
     }

@@ -148,7 +148,7 @@ impl Schedule {
             let budgets = vec![without_tail(config.target(), pattern); heads];
             return Some(vec![Some(budgets); blocks.len()]);
         }
-        // Until the device is timed, predictors wait, and other selectors take sparse to be faster.
+        // Until the device is timed, the learned selector stays dense and the others run sparse.
         let untimed = (!config.learns()).then_some(Calibration::pinned(Density::FULL));
         let pinned = config.sparse_below.map(Calibration::pinned);
         let dispatcher = pinned.or(self.calibration).or(untimed)?;
@@ -183,10 +183,8 @@ impl Schedule {
             1.0
         };
         let raised = |density: Density| Density::saturating(density.get() * boost);
-        let (mean, all) = (
-            without_tail(raised(config.mean_density), pattern),
-            blocks.len() * heads,
-        );
+        let mean = without_tail(raised(config.mean_density), pattern);
+        let all = blocks.len() * heads;
         let of_block = |&block: &usize| &self.profile.blocks()[block];
         let profiled: Vec<&HeadProfile> = blocks.iter().flat_map(of_block).collect();
         match config.budget {

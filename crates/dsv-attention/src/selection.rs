@@ -26,7 +26,8 @@ impl SparseAttention {
         heads: &[usize],
         tensors: [&Tensor<4>; 2],
     ) -> Result<Ranking, Error> {
-        let ([q, k], pattern) = (self.detached(tensors), self.run.pattern);
+        let [q, k] = self.detached(tensors);
+        let pattern = self.run.pattern;
         if q.dims()[1] != heads.len() || heads.iter().any(|&head| head >= self.run.heads) {
             return Err(Error::Shape(format!(
                 "the attention is for {} heads, but q is {:?}",
@@ -74,7 +75,6 @@ impl SparseAttention {
 
     /// What this rank's groups select among all keys; `None` for a dense block. `q` and `k` have
     /// only the listed `heads`.
-    #[doc(hidden)]
     pub fn select_on(
         &self,
         block: usize,
@@ -98,7 +98,8 @@ impl SparseAttention {
         groups: &Groups,
         shards: &dyn Shards,
     ) -> Result<Selection, Error> {
-        let (run, ranking) = (&self.run, self.rank(block, heads, [q, k])?);
+        let run = &self.run;
+        let ranking = self.rank(block, heads, [q, k])?;
         let budgets: Vec<_> = heads.iter().map(|&head| budgets[head]).collect();
         match ranking {
             Ranking::Products { queries, keys } => {
@@ -107,7 +108,8 @@ impl SparseAttention {
                 select_including(&queries, &keys, run.pattern, &budgets, &near)
             }
             Ranking::Nearest => {
-                let ([batch, heads, queries, _], keys) = (q.dims(), groups.tokens[1]);
+                let [batch, heads, queries, _] = q.dims();
+                let keys = groups.tokens[1];
                 let count = |&budget: &Density| run.pattern.units_within(budget, keys);
                 let counts: Vec<_> = budgets.iter().map(count).collect();
                 let sizes = [batch, heads, queries, keys];
@@ -124,12 +126,13 @@ impl SparseAttention {
         [q, k]: [&Tensor<4>; 2],
         shards: &dyn Shards,
     ) -> Result<Observation, Error> {
-        let (run, held) = (&self.run, self.held_groups([q, k], shards));
+        let run = &self.run;
+        let held = self.held_groups([q, k], shards);
         let sampled = Groups {
             indices: sample.groups().to_vec(),
             ..held
         };
-        // The cache is for the step's own groups.
+        // The sampled groups must not evict the step's own groups from the cache.
         let nearness = run.nearness.uncached();
         let (first, summaries) = match self.rank(block, &self.all_heads(), [q, k])? {
             Ranking::Products { queries, keys } => {

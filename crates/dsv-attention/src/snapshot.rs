@@ -45,7 +45,8 @@ impl Snapshot {
 impl SparseAttention {
     /// Reads everything back from the device.
     pub fn snapshot(&self) -> Snapshot {
-        let (mut tensors, mut optimizer_steps) = (BTreeMap::new(), Vec::new());
+        let mut tensors = BTreeMap::new();
+        let mut optimizer_steps = Vec::new();
         for (block, (predictor, optimizer)) in
             self.predictors.iter().zip(&self.run.optimizers).enumerate()
         {
@@ -78,8 +79,8 @@ impl SparseAttention {
             check_blocks(state.optimizer_steps.len(), blocks)?;
         }
         check_blocks(state.schedule.profile.blocks().len(), blocks)?;
-        let (mut predictors, mut optimizers) =
-            (self.predictors.clone(), self.run.optimizers.clone());
+        let mut predictors = self.predictors.clone();
+        let mut optimizers = self.run.optimizers.clone();
         for (block, (predictor, steps)) in
             predictors.iter_mut().zip(state.optimizer_steps).enumerate()
         {

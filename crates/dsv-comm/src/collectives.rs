@@ -51,7 +51,8 @@ impl Group {
         split: (usize, &[usize]),
         join: (usize, &[usize]),
     ) -> Result<Tensor<4>, Error> {
-        let (shape, form) = (x.dims(), Form::of(&x));
+        let shape = x.dims();
+        let form = Form::of(&x);
         let valid =
             |(axis, sizes): Cut| axis < 4 && sizes.len() == self.ranks() && !sizes.contains(&0);
         let fits = || {
@@ -150,14 +151,16 @@ impl Group {
         kind: Kind,
         parts: Vec<Tensor<D>>,
     ) -> Result<Tensor<D>, Error> {
-        let (form, shape) = (Form::of(&parts[0]), parts[self.rank()].dims());
+        let form = Form::of(&parts[0]);
+        let shape = parts[self.rank()].dims();
         let parts = parts.into_iter().map(Some).collect();
         let parts = self.start(kind, &form, parts, |_| shape)?.wait()?;
         Ok(total(parts.into_iter().flatten().collect()))
     }
 
     pub(crate) fn sum<const D: usize>(&self, kind: Kind, x: Tensor<D>) -> Result<Tensor<D>, Error> {
-        let (shape, len) = (x.dims(), x.shape().num_elements());
+        let shape = x.dims();
+        let len = x.shape().num_elements();
         let shard = self.scatter_sum(kind, x.inner().reshape([len]))?;
         let shards = self.gather(kind, shard, |_| [len.div_ceil(self.ranks())])?;
         Ok(Tensor::cat(shards, 0).narrow(0, 0, len).reshape(shape))
@@ -171,7 +174,9 @@ impl Group {
     }
 
     fn shards(&self, x: Tensor<1>) -> Vec<Tensor<1>> {
-        let (form, [len], x) = (Form::of(&x), x.dims(), x.inner());
+        let form = Form::of(&x);
+        let [len] = x.dims();
+        let x = x.inner();
         let each = len.div_ceil(self.ranks());
         let shard = |rank: usize| {
             let held = len.saturating_sub(rank * each).min(each);

@@ -99,7 +99,9 @@ impl Context {
         positions: &[[u32; 3]],
         batch: usize,
     ) -> Result<Split<'a>, Error> {
-        let (group, config, grain) = (&self.sequence, &self.config, grain(attention.pattern()));
+        let group = &self.sequence;
+        let config = &self.config;
+        let grain = grain(attention.pattern());
         let placement = Placement::new(positions, grain.span(), group.ranks(), config.layout)?;
         let orders = (group.rank() == 0).then(|| {
             let mut job = Job::new(self.model, positions.len(), self.all.ranks());

@@ -197,7 +197,8 @@ impl Group {
     /// Whom to send to and receive from. Round n pairs the ranks at distance n, so that no rank is
     /// everyone's first.
     fn rounds(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (rank, ranks) = (self.rank, self.ranks());
+        let rank = self.rank;
+        let ranks = self.ranks();
         (1..ranks).map(move |far| ((rank + far) % ranks, (rank + ranks - far) % ranks))
     }
 

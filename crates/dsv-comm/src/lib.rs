@@ -56,7 +56,6 @@ pub use cuda::{Activity, Span};
 pub use error::Error;
 pub use group::Group;
 pub use link::{Launch, Timeouts};
-#[doc(hidden)]
 pub use planning::describe;
 pub use split::Split;
 pub use world::World;

@@ -26,7 +26,9 @@ pub(crate) fn attach<const N: usize>(
     output: Tensor<4>,
     pullback: Pullback<N>,
 ) -> Tensor<4> {
-    let (group, form, shape) = (group.clone(), Form::of(&inputs[0]), inputs[0].dims());
+    let group = group.clone();
+    let form = Form::of(&inputs[0]);
+    let shape = inputs[0].dims();
     let rule = Rule(Arc::new(move |gradient| {
         let gradients = pullback(gradient).unwrap_or_else(|error| {
             group.abort(error);

@@ -38,7 +38,8 @@ pub(crate) struct Planning {
 impl Planning {
     /// `job` has the blocks' densities.
     pub fn orders(&mut self, mut job: Job, config: &ContextConfig) -> Result<Orders, Error> {
-        let (ranks, heads) = (job.gpus / job.replicas, job.model.heads);
+        let ranks = job.gpus / job.replicas;
+        let heads = job.model.heads;
         if let Some(strategy) = config.strategy {
             let deal = |block: &BlockLoad| {
                 let loads = block.densities().map_or(vec![1.0; heads], <[f64]>::to_vec);

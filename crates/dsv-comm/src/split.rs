@@ -54,12 +54,10 @@ impl Split<'_> {
         k: Tensor<4>,
         v: Tensor<4>,
     ) -> Result<Tensor<4>, Error> {
-        let (
-            attention,
-            SpGroup {
-                group, placement, ..
-            },
-        ) = (self.attention, &self.sp_group);
+        let attention = self.attention;
+        let SpGroup {
+            group, placement, ..
+        } = &self.sp_group;
         let plan = self.plan(block, &[&q, &k, &v])?;
         if group.ranks() == 1 {
             return Ok(attention.attend(block, q, k, v)?);
@@ -97,18 +95,17 @@ impl Split<'_> {
     }
 
     fn measure_union(&self, block: usize, [q, k]: [&Tensor<4>; 2]) -> Result<(), Error> {
-        let (
-            attention,
-            SpGroup {
-                group, placement, ..
-            },
-        ) = (self.attention, &self.sp_group);
+        let attention = self.attention;
+        let SpGroup {
+            group, placement, ..
+        } = &self.sp_group;
         let heads: Vec<usize> = (0..q.dims()[1]).collect();
         let Some(selection) = attention.select_on(block, &heads, [q, k], &self.sp_group)? else {
             return Ok(());
         };
         let unions = Lists::read(&selection, q)?.unions(placement.tokens());
-        let (lines, units) = (unions.len(), unions[0].len());
+        let lines = unions.len();
+        let units = unions[0].len();
         let mut masks = vec![Vec::new(); group.ranks()];
         masks[0] = pack(&unions.concat());
         let masks = group.swap_bytes(Kind::Learning, masks)?;

@@ -31,7 +31,9 @@ pub(crate) struct HostTransport(pub Arc<Mailbox>);
 
 impl Transport for HostTransport {
     fn start(&self, exchange: Exchange) -> Result<Transfer, Error> {
-        let (mailbox, form, tag) = (self.0.clone(), exchange.form, exchange.kind as u8);
+        let mailbox = self.0.clone();
+        let form = exchange.form;
+        let tag = exchange.kind as u8;
         for (peer, tensor) in exchange.sends {
             let data = tensor.try_into_data();
             let data = data.map_err(|error| Error::Device(error.to_string()))?;

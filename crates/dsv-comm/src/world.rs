@@ -1,5 +1,6 @@
 //! Joining a run, and leaving it.
 
+use std::env;
 use std::hash::{BuildHasher, RandomState};
 use std::net::TcpStream;
 use std::ops::Deref;
@@ -9,6 +10,7 @@ use std::sync::mpsc::channel;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use burn::tensor::{Device, DeviceType};
 use dsv_planner::MAX_RANKS;
 
 use crate::link::{Frame, Mailbox, rendezvous, tcp};
@@ -101,9 +103,16 @@ impl World {
         ];
 
         let mut children = Children::default();
+        let gpus = Device::enumerate(DeviceType::Cuda).into_vec().len();
+        let share_gpus = (1..ranks).contains(&gpus) && env::var_os("NCCL_HOSTID").is_none();
         for rank in 1..ranks {
+            let host = share_gpus.then(|| ("NCCL_HOSTID", format!("dsv-rank-{rank}")));
             let own = ["DSV_RANK", "DSV_LOCAL_RANK"].map(|name| (name, rank.to_string()));
-            let child = command(rank).envs(shared.clone()).envs(own).spawn();
+            let child = command(rank)
+                .envs(shared.clone())
+                .envs(own)
+                .envs(host)
+                .spawn();
             let refuse = |error| Error::Start(format!("rank {rank} could not be started: {error}"));
             children.0.push(child.map_err(refuse)?);
         }
@@ -140,7 +149,8 @@ impl Drop for World {
         if std::thread::panicking() {
             self.abort("it panicked");
         }
-        // A GPU's transport finishes its transfers as it is dropped, and needs the mail for that.
+        // A GPU's transport finishes its transfers as it is dropped, so drop it while the mailbox
+        // still works.
         *self.transport() = Box::new(HostTransport(self.mailbox().clone()));
         self.mailbox().leave();
         self.threads.drain(..).for_each(|it| drop(it.join()));

@@ -42,7 +42,8 @@ impl Buffers for Cube {
         use burn::backend::ir::{BackendIr, InitOperationIr};
 
         let client = get_client::<CubeBackend>(&buffer.device);
-        let (shape, dtype) = (buffer.shape(), buffer.dtype);
+        let shape = buffer.shape();
+        let dtype = buffer.dtype;
         let handle = CubeBackend::float_tensor_handle(buffer);
         let init = InitOperationIr::create(shape, dtype, || client.register_tensor_handle(handle));
         let nothing = NoOp::<CubeBackend>::new();

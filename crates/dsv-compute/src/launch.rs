@@ -15,7 +15,8 @@ pub type Quad = Vector<f32, Const<4>>;
 #[macro_export]
 macro_rules! launch_unchecked {
     ($kernel:ident $(::<$($ty:ty),*>)?, $client:expr, $count:expr, $units:expr, $($arg:expr),* $(,)?) => {{
-        let (count, dim) = ($count, CubeDim::new_1d($units));
+        let count = $count;
+        let dim = CubeDim::new_1d($units);
         // SAFETY: see above.
         #[allow(clippy::macro_metavars_in_unsafe)]
         unsafe { $kernel::launch_unchecked$(::<$($ty),*>)?($client, count, dim, $($arg),*) };
@@ -55,7 +56,8 @@ pub fn len(x: &CubeTensor) -> usize {
 
 /// An unwritten tensor on the device of `like`.
 pub fn empty(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
-    let (client, shape) = (like.client.clone(), shape.into());
+    let client = like.client.clone();
+    let shape = shape.into();
     let handle = client.empty(shape.num_elements() * dtype.size());
     CubeTensor::new_contiguous(client, like.device.clone(), shape, handle, dtype)
 }
@@ -70,7 +72,8 @@ pub fn view(x: &CubeTensor, shape: impl Into<Shape>) -> CubeTensor {
 
 /// A tensor of zeros of a 32-bit type, whose element count is a multiple of 4.
 pub fn zeros(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
-    let (out, client) = (empty(like, shape, dtype), &like.client);
+    let out = empty(like, shape, dtype);
+    let client = &like.client;
     let cubes = cubes_for(client, len(&out) / 4, CUBE);
     launch!(clear, client, cubes, CUBE, buffer(&out));
     out

@@ -14,9 +14,11 @@ pub mod check;
 pub mod cpu;
 pub mod launch;
 mod memory;
+mod toolkit;
 
 pub use buffers::{Buffers, cube_device, from_primitive, primitive};
 pub use memory::{ExactSizes, spare_memory};
+pub use toolkit::missing_cuda_part;
 
 /// The kernels index elements, words and list entries with 32 bits.
 pub const INDEX_LIMIT: u64 = u32::MAX as u64;

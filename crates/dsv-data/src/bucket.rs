@@ -78,7 +78,8 @@ pub(crate) fn sizes(size: Size, aspects: &[Aspect], unit: usize) -> Result<Vec<S
             "{count} aspect ratios are over the limit of {MAX_ASPECTS}"
         )));
     }
-    let ([frames, height, width], unit) = (size.dims(), unit.max(1));
+    let [frames, height, width] = size.dims();
+    let unit = unit.max(1);
     let cells = ((height / unit) * (width / unit)).max(1);
     let mut sizes = vec![size];
     for ratio in aspects.iter().map(|aspect| aspect.ratio()) {

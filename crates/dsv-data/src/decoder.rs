@@ -50,7 +50,8 @@ impl Decoder {
 
     /// The start of the clip, upright, cropped about the centre to its bucket's shape and scaled.
     pub fn decode(&self, clip: &Clip) -> Result<Video, ClipError> {
-        let (size, fps) = (self.bucket(&clip.origin)?, self.fps);
+        let size = self.bucket(&clip.origin)?;
+        let fps = self.fps;
         let format = Format { size, fps };
         let rgb = match &clip.origin {
             Origin::Video(span) => ffmpeg::decode(span, format, self.timeout)?,

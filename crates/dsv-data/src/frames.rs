@@ -85,10 +85,8 @@ fn frame(path: &Path, size: Size) -> ImageResult<Vec<u8>> {
     let scale = (image.width() as f64 / width as f64).min(image.height() as f64 / height as f64);
     let [crop_width, crop_height] =
         [width, height].map(|side| (side as f64 * scale).round().max(1.0) as u32);
-    let (left, top) = (
-        (image.width() - crop_width) / 2,
-        (image.height() - crop_height) / 2,
-    );
+    let left = (image.width() - crop_width) / 2;
+    let top = (image.height() - crop_height) / 2;
     let cropped = image
         .crop_imm(left, top, crop_width, crop_height)
         .into_rgb8();

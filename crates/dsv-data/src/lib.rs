@@ -11,7 +11,6 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod atomic;
 mod bucket;
 mod cache;
 mod clip;
@@ -31,8 +30,6 @@ mod tally;
 mod text;
 mod video;
 
-#[doc(hidden)]
-pub use atomic::{remove_partial_files, write_atomically};
 pub use bucket::Aspect;
 pub use cache::{Cache, Encoder};
 pub use clip::Clip;
@@ -44,6 +41,5 @@ pub use manifest::Columns;
 pub use output::VideoFile;
 pub use source::{Event, Source, check};
 pub use subset::Subset;
-#[doc(hidden)]
 pub use text::read_text;
 pub use video::{Format, Size, Video};

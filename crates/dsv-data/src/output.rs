@@ -8,7 +8,7 @@ use image::codecs::gif::{GifEncoder, Repeat};
 use image::{Delay, Frame, RgbaImage};
 
 use crate::files::has_extension;
-use crate::{Error, Video, ffmpeg, ffmpeg_version, write_atomically};
+use crate::{Error, Video, ffmpeg, ffmpeg_version};
 
 /// The colour quantiser looks at one pixel in this many.
 const GIF_SPEED: i32 = 5;
@@ -36,7 +36,8 @@ impl VideoFile {
         } else {
             write_gif
         };
-        write_atomically(&self.0, |partial| write(video, partial))
+        dsv_common::write_atomically(&self.0, |partial| write(video, partial))
+            .map_err(|error| Error::file(&self.0, error.to_string()))
     }
 }
 

@@ -44,8 +44,9 @@ fn scene(index: usize) -> [usize; 3] {
 pub(crate) fn clips() -> impl Iterator<Item = Clip> {
     (0..COLOURS.len() * SHAPES.len() * DIRECTIONS.len() * TAKES).map(|index| {
         let [colour, shape, direction] = scene(index);
-        let (colour, shape, direction) =
-            (COLOURS[colour].0, SHAPES[shape].0, DIRECTIONS[direction].0);
+        let colour = COLOURS[colour].0;
+        let shape = SHAPES[shape].0;
+        let direction = DIRECTIONS[direction].0;
         Clip {
             id: format!("shape-{index:03}"),
             caption: format!("a {colour} {shape} moving {direction}"),

@@ -99,7 +99,8 @@ impl Source {
         self.layout.scan(&mut chooser)?;
         let mut waiting = chooser.finish().into_iter();
 
-        let (mut kept, total) = (Vec::new(), waiting.len());
+        let mut kept = Vec::new();
+        let total = waiting.len();
         while waiting.len() > 0 {
             if excess == Excess::Stop {
                 tally.check_share(kept.len() + waiting.len(), self.max_bad)?;

@@ -129,7 +129,7 @@ impl<'a, 'b> Chooser<'a, 'b> {
                 }
             }
             Ok(None) => self.tally.filtered += 1,
-            // A draw is among the videos that are present, so the others are no loss.
+            // A subset is drawn from the videos that are present, so missing ones are not reported.
             Err(reason @ ClipError::NoFile(_)) if self.subset.limit.is_some() => {
                 self.tally.count(id, &reason)
             }
@@ -153,7 +153,8 @@ impl<'a, 'b> Chooser<'a, 'b> {
                 return Ok(None);
             }
         }
-        let (origin, (caption, stated)) = (locate()?, description?);
+        let origin = locate()?;
+        let (caption, stated) = description?;
         if bounds.is_some() && stated.is_none() && outside(self.decoder.seconds(&origin)?) {
             return Ok(None);
         }
@@ -166,7 +167,8 @@ impl<'a, 'b> Chooser<'a, 'b> {
 
     /// The chosen clips, in the layout's order.
     pub fn finish(self) -> Vec<Clip> {
-        let (chosen, listed) = (self.chosen.len(), self.listed);
+        let chosen = self.chosen.len();
+        let listed = self.listed;
         if self.subset.limit.is_some() || self.tally.filtered > 0 {
             self.tally.report(Event::Note(format!(
                 "the subset has {chosen} of the {listed} clips listed"

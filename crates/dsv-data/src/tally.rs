@@ -33,7 +33,7 @@ impl<'a> Tally<'a> {
     pub fn count(&mut self, id: &str, reason: &ClipError) {
         *self.skipped.entry(reason.kind()).or_default() += 1;
         let bad = !matches!(reason, ClipError::NoFile(_) | ClipError::Duplicate);
-        // A missing file is the everyday case, so any other reason says more.
+        // Missing files are common, so prefer any other reason as the example.
         if self.example.is_none() || (bad && self.bad == 0) {
             self.example = Some(format!("{id}: {reason}"));
         }
@@ -71,7 +71,8 @@ impl<'a> Tally<'a> {
 
     /// Refuses more than the share `most` of bad clips, beside `usable` that are or may be good.
     pub fn check_share(&self, usable: usize, most: f32) -> Result<(), Error> {
-        let (bad, all) = (self.bad, self.bad + usable as u64);
+        let bad = self.bad;
+        let all = self.bad + usable as u64;
         if bad as f32 / all.max(1) as f32 <= most {
             return Ok(());
         }
@@ -83,7 +84,8 @@ impl<'a> Tally<'a> {
 
     /// Why no clip is left.
     pub fn explain_nothing(&self) -> String {
-        let (skipped, filtered) = (self.skipped.values().sum::<u64>(), self.filtered);
+        let skipped = self.skipped.values().sum::<u64>();
+        let filtered = self.filtered;
         match (self.summary(), filtered) {
             (Some(summary), 0) => format!("all {skipped} were skipped: {summary}"),
             (Some(summary), _) => format!("the subset's filters left out {filtered}, and the rest were skipped: {summary}"),

@@ -114,7 +114,8 @@ impl Video {
     /// Refuses pixels that do not fill the size exactly.
     pub fn new(format: Format, rgb: Vec<u8>) -> Result<Self, Error> {
         if rgb.len() != format.size.bytes() {
-            let (bytes, size) = (rgb.len(), format.size);
+            let bytes = rgb.len();
+            let size = format.size;
             return Err(Error::Invalid(format!(
                 "{bytes} bytes are not an RGB video of {size}"
             )));

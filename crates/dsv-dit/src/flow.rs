@@ -58,5 +58,6 @@ impl FlowSample {
 /// The mean squared error of a predicted velocity.
 pub fn flow_loss(predicted: Tensor<3>, velocity: Tensor<3>) -> Tensor<1> {
     let error = predicted - velocity;
-    (error.clone() * error).mean()
+    // A GPU gives each mean to one cube, so a single one over all values would be slow.
+    (error.clone() * error).mean_dim(2).mean()
 }

@@ -110,7 +110,8 @@ fn cells([frames, rows, columns]: [u32; 3]) -> Vec<[u32; 3]> {
 }
 
 fn order(grid: [u32; 3], group: usize) -> Vec<[u32; 3]> {
-    let (mut whole, mut rest) = (Vec::new(), cells(grid));
+    let mut whole = Vec::new();
+    let mut rest = cells(grid);
     if let Some(voxel) = voxel_shape(grid, group) {
         let counts = [0, 1, 2].map(|axis| grid[axis] / voxel[axis]);
         let mut corners: Vec<_> = cells(counts)
@@ -137,7 +138,7 @@ fn order(grid: [u32; 3], group: usize) -> Vec<[u32; 3]> {
 /// Of the boxes of `group` tokens that are about as compact as the grid allows, the one that tiles
 /// most of it. `None` when no box fits.
 fn voxel_shape(grid: [u32; 3], group: usize) -> Option<[u32; 3]> {
-    // Lets 2x8x8 compete with 4x4x8, but not 2x4x16.
+    // This tolerance admits a voxel of 2x8x8 beside 4x4x8, but not 2x4x16.
     const SLACK: u32 = 2;
     let bits = group.ilog2();
     let powers = cells([bits + 1; 3])

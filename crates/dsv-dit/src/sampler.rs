@@ -36,7 +36,8 @@ impl Sampler {
         velocity: impl Fn(Tensor<3>, f32, Tensor<3>) -> Result<Tensor<3>, Error>,
         mut progress: impl FnMut(usize),
     ) -> Result<Vec<f32>, Error> {
-        let ([tokens, token_dim], device) = (order.token_shape(), prompt.device());
+        let [tokens, token_dim] = order.token_shape();
+        let device = prompt.device();
         let start = TensorData::new(
             noise(order, Key::new(seed, "sample")),
             [1, tokens, token_dim],

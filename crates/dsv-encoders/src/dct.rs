@@ -61,7 +61,8 @@ impl DctCodec {
 
     /// Where each row of a block lies among the video's bytes.
     fn rows(&self, block: usize, width: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
-        let (factor, across) = (self.factor, width / self.factor);
+        let factor = self.factor;
+        let across = width / self.factor;
         (0..factor).map(move |row| {
             let start = ((block / across * factor + row) * width + block % across * factor) * 3;
             start..start + factor * 3
@@ -177,12 +178,14 @@ mod tests {
 
     #[test]
     fn three_channels_hold_the_mean_colour_of_each_block() {
-        let (codec, rgb) = (DctCodec::new(4, 3).unwrap(), noise());
+        let codec = DctCodec::new(4, 3).unwrap();
+        let rgb = noise();
         let decoded = codec
             .decode(&codec.encode(&rgb, SIZE).unwrap(), SIZE)
             .unwrap();
         for (at, &value) in decoded.iter().enumerate() {
-            let (top, left) = (at / 3 / 48 / 4 * 4, at / 3 % 48 / 4 * 4);
+            let top = at / 3 / 48 / 4 * 4;
+            let left = at / 3 % 48 / 4 * 4;
             let block =
                 (0..16).map(|i| f32::from(rgb[((top + i / 4) * 48 + left + i % 4) * 3 + at % 3]));
             assert!((block.sum::<f32>() / 16.0 - f32::from(value)).abs() < 0.51);

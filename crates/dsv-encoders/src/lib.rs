@@ -22,7 +22,6 @@ mod words;
 
 pub use dct::DctCodec;
 pub use image::ImageModel;
-#[doc(hidden)]
 pub use text::RecordedText;
 pub use text::TextModel;
 pub use video::Autoencoder;

@@ -197,7 +197,8 @@ impl Call {
         if !KernelPath::available(&device).contains(&path) {
             return Err(Error::Unavailable(path));
         }
-        let ([batch, heads, queries, head_dim], keys) = (q.dims(), k.dims()[2]);
+        let [batch, heads, queries, head_dim] = q.dims();
+        let keys = k.dims()[2];
         let expected = [batch, heads, keys, head_dim];
         if k.dims() != expected || v.dims() != expected || q.dims().contains(&0) || keys == 0 {
             return Err(Error::Shape(format!(

@@ -23,9 +23,6 @@
 //!
 //! The device and the tensors' type pick the [`KernelPath`]. A program that has Burn's fusion on,
 //! as Burn's default features do, needs this crate's `fusion` feature.
-//!
-//! Items that these pages do not show are there for the other `dsv` crates, and may change in any
-//! release.
 
 mod attention;
 mod autodiff;

@@ -1,11 +1,9 @@
 //! The grain of a selection: how queries are grouped, and in what units keys are taken.
 
+use dsv_common::TAIL_RUN;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-
-/// Keys in each run that the tail replaces by its mean.
-pub(crate) const TAIL_RUN: usize = 64;
 
 /// The share of all keys that a query attends to, from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]

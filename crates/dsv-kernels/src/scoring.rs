@@ -180,7 +180,8 @@ pub fn select_including(
 }
 
 fn quota(counts: &[usize], required: &[Vec<usize>], scoring: Scoring) -> Result<Quota, Error> {
-    let (lines, units) = (scoring.lines(), scoring.units());
+    let lines = scoring.lines();
+    let units = scoring.units();
     let each = required.first().map_or(0, Vec::len);
     let fits = |list: &Vec<usize>| list.len() == each && list.iter().all(|&unit| unit < units);
     if !(required.is_empty() || required.len() == lines && required.iter().all(fits)) {
@@ -199,7 +200,6 @@ fn quota(counts: &[usize], required: &[Vec<usize>], scoring: Scoring) -> Result<
 ///
 /// `q` is `[batch, heads, queries, head_dim]`, meant to be a small sample, and `pool` is at most
 /// [`MAX_PROXIES`]. The result is `[batch, heads, ceil(queries / pool), units]`.
-#[doc(hidden)]
 pub fn attention_mass(
     q: &Tensor<4>,
     k: &Tensor<4>,
@@ -211,7 +211,6 @@ pub fn attention_mass(
 
 /// For each query, the fewest keys that hold `mass` of its softmax, as `[batch, heads, queries]`.
 /// `mass` is above 0 and at most 0.999.
-#[doc(hidden)]
 pub fn critical_keys(q: &Tensor<4>, k: &Tensor<4>, mass: f32) -> Result<Tensor<3>, Error> {
     if !(mass > 0.0 && mass <= 0.999) {
         return Err(Error::Setting(format!(
@@ -237,7 +236,8 @@ fn prepare(
     unit: Unit,
     (dtype, multiple): (DType, usize),
 ) -> Result<(DispatchTensor, DispatchTensor, Scoring), Error> {
-    let ([batch, heads, query_rows, rank], key_rows) = (queries.rows.dims(), keys.rows.dims()[2]);
+    let [batch, heads, query_rows, rank] = queries.rows.dims();
+    let key_rows = keys.rows.dims()[2];
     if keys.rows.dims() != [batch, heads, key_rows, rank] {
         return Err(Error::Shape(format!(
             "queries {:?} and keys {:?} may differ only in their number of rows",

@@ -28,11 +28,9 @@ impl Selection {
         mut units: impl FnMut(usize, usize, usize) -> Vec<usize>,
     ) -> Result<Self, Error> {
         let [_, heads, queries, keys] = sizes;
-        let (groups, words, available) = (
-            pattern.groups(queries),
-            pattern.words(keys),
-            pattern.units(keys),
-        );
+        let groups = pattern.groups(queries);
+        let words = pattern.words(keys);
+        let available = pattern.units(keys);
         let mut bits = vec![0i32; bitmap_words(pattern, sizes)?];
         let mut totals = Totals::default();
         for (line, bitmap) in bits.chunks_mut(words).enumerate() {

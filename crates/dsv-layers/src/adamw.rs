@@ -118,7 +118,8 @@ impl AdamWStep {
 type Lists = [Vec<Tensor<1>>; 4];
 
 fn plain(factors: adamw::Factors, lists: Lists, gradients: Vec<Tensor<1>>) -> Lists {
-    let (mut old, mut new) = (lists.map(Vec::into_iter), Lists::default());
+    let mut old = lists.map(Vec::into_iter);
+    let mut new = Lists::default();
     for gradient in gradients {
         let [value, mean, square] = [0, 1, 2].map(|at| old[at].next().expect("they are alike"));
         let gradient = gradient * factors.gradient_scale;

@@ -126,7 +126,8 @@ impl Inputs<'_> {
     }
 
     fn project<const N: usize>(&mut self, x: Tensor<3>, outputs: usize) -> [Projected; N] {
-        let (shape, scale) = ([x.dims()[2], outputs], (x.dims()[2] as f32).sqrt().recip());
+        let shape = [x.dims()[2], outputs];
+        let scale = (x.dims()[2] as f32).sqrt().recip();
         let layer = |()| {
             (
                 self.leaf(shape, scale, DType::F32),
@@ -163,7 +164,8 @@ impl Case {
             Kind::HeadNorm { rotated } => {
                 let angle = |token, pair| token as f64 / (1 + pair) as f64;
                 let rotation = Rotation::new([tokens, head_dim], angle, inputs.device);
-                let (y, weight) = (inputs.biased(x), inputs.parameter([width]));
+                let y = inputs.biased(x);
+                let weight = inputs.parameter([width]);
                 ops::head_norm(y, weight, heads, rotated.then_some(&rotation))
             }
             Kind::Heads => {
@@ -224,7 +226,8 @@ impl Case {
         let shape = sides.map(|side| side * self.shape[3]);
         let mut step = MuonStep::new(0.1);
         (step.weight_decay, step.gradient_scale, step.average_decay) = (0.3, 0.7, 0.6);
-        let (dtype, count) = (inputs.dtypes[1], if sides[0] == 3 { LISTED } else { 2 });
+        let dtype = inputs.dtypes[1];
+        let count = if sides[0] == 3 { LISTED } else { 2 };
         let mut random = |scale: f32| {
             Vec::from_iter(
                 (0..count).map(|_| inputs.parameter([shape[0] * shape[1]]).inner() * scale),

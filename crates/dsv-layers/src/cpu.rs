@@ -147,7 +147,8 @@ fn gelu(x: View, d_output: Option<View>) -> FlexTensor {
                 return pairs.for_each(|(out, &x)| *out = x * sigmoid(x));
             };
             for ((out, &x), upstream) in pairs.zip(token.of(d_output)) {
-                let (sigmoid, rate) = (sigmoid(x), GELU_LINEAR + 3.0 * GELU_CUBIC * x * x);
+                let sigmoid = sigmoid(x);
+                let rate = GELU_LINEAR + 3.0 * GELU_CUBIC * x * x;
                 *out = upstream * sigmoid * (1.0 + x * (1.0 - sigmoid) * rate);
             }
         },
@@ -235,7 +236,8 @@ impl<'a> Norm<'a> {
             self.scale,
             #[inline(always)]
             |token, out, _| {
-                let (x, scale) = (token.of(self.x), token.row(self.scale));
+                let x = token.of(self.x);
+                let scale = token.row(self.scale);
                 let (mean, factor) = self.statistics(x);
                 for (out, (x, scale)) in out.iter_mut().zip(x.iter().zip(scale)) {
                     *out = (x - mean) * factor * scale;
@@ -270,7 +272,8 @@ impl<'a> Norm<'a> {
             self.scale,
             #[inline(always)]
             |token, dx, [d_scale, d_shift]| {
-                let (x, scale) = (token.of(self.x), token.row(self.scale));
+                let x = token.of(self.x);
+                let scale = token.row(self.scale);
                 let head_dim = token.width / self.heads;
                 for (head, part) in dx.chunks_mut(head_dim).enumerate() {
                     let row = (token.item * self.heads + head) * token.tokens + token.index;

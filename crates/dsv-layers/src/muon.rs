@@ -24,7 +24,8 @@ pub fn orthogonalise(matrices: Tensor<1>, shape: [usize; 2]) -> Tensor<1> {
 
 fn plain(matrices: Tensor<1>, [rows, columns]: [usize; 2]) -> Tensor<1> {
     let [a, b, c] = COEFFICIENTS;
-    let (count, dtype) = (matrices.dims()[0] / (rows * columns), matrices.dtype());
+    let count = matrices.dims()[0] / (rows * columns);
+    let dtype = matrices.dtype();
     let as_wide = |x: Tensor<3>| if rows > columns { x.transpose() } else { x };
     let x = matrices.cast(DType::F32);
     let x = x.reshape([count, rows, columns]);
@@ -82,7 +83,8 @@ impl MuonStep {
     ) -> (Vec<Tensor<1>>, Tensor<1>) {
         assert_alike(&momenta, &gradients);
         if fused_matrices(&momenta) {
-            let (momenta, factors) = (to_change(momenta), [self.gradient_scale, self.momentum]);
+            let momenta = to_change(momenta);
+            let factors = [self.gradient_scale, self.momentum];
             let directions = muon::accumulate(&momenta, &to_read(gradients), factors, dtype);
             return (tensors(momenta), from_primitive(directions));
         }

@@ -23,7 +23,8 @@ pub fn apply<const D: usize, const N: usize>(
     layer: Layer,
     inputs: Vec<DispatchTensor>,
 ) -> [Tensor<D>; N] {
-    let (count, rest) = (inputs.len(), Rest::default());
+    let count = inputs.len();
+    let rest = Rest::default();
     let [a, b, c, d] = [0, 1, 2, 3].map(|at| inputs[at % count].clone());
     let first = <Dispatch as Differentiable>::apply(a, b, c, d, count, layer, rest.clone());
     std::array::from_fn(|at| {

@@ -85,7 +85,8 @@ pub fn project<const N: usize>(
     layers: [(Tensor<2>, Tensor<1>); N],
 ) -> [Projected; N] {
     const { assert!(1 <= N && N <= 3) };
-    let ([batch, tokens, inputs], [outputs]) = (x.dims(), layers[0].1.dims());
+    let [batch, tokens, inputs] = x.dims();
+    let [outputs] = layers[0].1.dims();
     for (weight, bias) in &layers {
         let expected = ([inputs, outputs], [outputs]);
         assert_eq!((weight.dims(), bias.dims()), expected, "a layer's shapes");
@@ -157,7 +158,8 @@ pub fn head_norm(
     heads: usize,
     rotation: Option<&Rotation>,
 ) -> Tensor<4> {
-    let ([_, tokens, width], head_dim) = (y.product.dims(), head_dim(&y.product, heads));
+    let [_, tokens, width] = y.product.dims();
+    let head_dim = head_dim(&y.product, heads);
     assert_eq!(weight.dims(), [width], "the weight's shape");
     if let Some(rotation) = rotation {
         let expected = [tokens, head_dim];
@@ -174,7 +176,8 @@ pub fn head_norm(
 
 /// Values from their projection, as `[batch, heads, tokens, head_dim]`.
 pub fn split_heads(y: Projected, heads: usize) -> Tensor<4> {
-    let ([batch, tokens, _], head_dim) = (y.product.dims(), head_dim(&y.product, heads));
+    let [batch, tokens, _] = y.product.dims();
+    let head_dim = head_dim(&y.product, heads);
     if !(on_gpu(&y.product) && fused(&y.product, head_dim)) {
         let by_token = y.finish().reshape([batch, tokens, heads, head_dim]);
         return by_token.swap_dims(1, 2);

@@ -57,11 +57,15 @@ impl<'a> Grid<'a> {
 
     /// An SP group's seconds in a step, apart from the all-to-alls' bytes.
     pub fn sp_group_seconds(&self, load: Load, sparse: bool) -> f64 {
-        let (job, links, kernels) = (self.job, self.sp_group, self.kernels(sparse));
-        let (keys, hp_groups) = (job.tokens as f64, self.strategy.sequence_ranks as f64);
+        let job = self.job;
+        let links = self.sp_group;
+        let kernels = self.kernels(sparse);
+        let keys = job.tokens as f64;
+        let hp_groups = self.strategy.sequence_ranks as f64;
         let pairs = job.batch as f64 * self.queries * keys;
         let work = kernels.attention(pairs * load.density, job.model.head_dim as f64);
-        let (remote, pair) = (keys - self.queries, 2.0 * self.row);
+        let remote = keys - self.queries;
+        let pair = 2.0 * self.row;
         let unpacking = kernels.copy(load.heads * keys * pair);
         let [forward, backward] = match self.strategy.routing {
             _ if hp_groups == 1.0 => work.map(|work| work + CALL_SECONDS),
@@ -69,7 +73,8 @@ impl<'a> Grid<'a> {
                 let chunks = self.strategy.chunks(job.model.heads) as f64;
                 let bytes = load.reach * remote * pair;
                 let wire = bytes * links.spread + chunks * links.latency;
-                // Local keys hide the first chunk, and each chunk's work hides the next.
+                // Attention to local keys overlaps the first chunk's transfer, and each chunk's
+                // attention the next one's.
                 let far = work * (1.0 - 1.0 / hp_groups);
                 let ends = work.max(wire / chunks + far).max(wire + far / chunks);
                 let packing = kernels.copy(bytes) + unpacking;

@@ -54,7 +54,6 @@ impl Sub for Load {
 /// Gives each of `ranks` some heads, in unequal numbers, so that the largest sum of `loads` is
 /// least. The answer is exact up to nine heads; beyond that it is the best that a bounded search
 /// finds, and never worse than largest-first greedy. Each rank's heaviest head comes first.
-#[doc(hidden)]
 pub fn deal_heads(loads: &[f64], ranks: usize) -> Result<Vec<Vec<usize>>, Error> {
     check_count("heads", loads.len(), MAX_HEADS)?;
     check_count("ranks", ranks, MAX_RANKS)?;

@@ -1,9 +1,8 @@
 //! The keys that each rank's queries selected: the union over its groups.
 
-use crate::{Error, Placement, Strategy};
+use dsv_common::TAIL_RUN;
 
-/// Keys in each run that the tail replaces by its mean.
-pub(crate) const TAIL_RUN: usize = 64;
+use crate::{Error, Placement, Strategy};
 
 /// The sizes in which attention selects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +35,6 @@ impl Grain {
     }
 
     /// Refuses sizes that the kernels lack, and spans that would split something.
-    #[doc(hidden)]
     pub fn check(self, span: usize) -> Result<(), Error> {
         let allowed = |size: usize| size.is_power_of_two() && size <= 128;
         if !allowed(self.group) || !allowed(self.unit) {
@@ -140,10 +138,8 @@ impl Demand {
         let hp_groups = self.placement.among_hp_groups(strategy);
         let mut reach = vec![0.0_f64; heads];
         for hp_group in 0..strategy.sequence_ranks {
-            let (ranks, own) = (
-                strategy.hp_group(hp_group),
-                hp_groups.held(hp_group, self.grain.unit),
-            );
+            let ranks = strategy.hp_group(hp_group);
+            let own = hp_groups.held(hp_group, self.grain.unit);
             let remote = (self.units() - own.len()) * (self.lines / heads);
             let mut wanted = vec![0; heads];
             for line in 0..self.lines {

@@ -1,10 +1,12 @@
 //! What is to be planned.
 
+use dsv_common::TAIL_RUN;
 use serde::{Deserialize, Serialize};
 
 use crate::deal::{Load, MAX_HEADS};
-use crate::demand::TAIL_RUN;
-use crate::{Demand, Error, Grain, MAX_RANKS, Order, Placement, Routing, Strategy, check_count};
+use crate::{
+    Demand, Error, Grain, MAX_RANKS, Order, Placement, Routing, Storage, Strategy, check_count,
+};
 
 pub(crate) const MAX_TOKENS: usize = 1 << 21;
 
@@ -84,7 +86,6 @@ impl BlockLoad {
 
     /// Other densities, or none for dense attention. What was measured is scaled to them.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_densities(self, densities: Option<Vec<f64>>) -> Self {
         Self { densities, ..self }
     }
@@ -176,6 +177,8 @@ pub struct Job {
     /// Whether weights, gradients and moments are shared out among all GPUs. Unset, they are once
     /// they would take over half of a GPU's memory.
     pub shard: Option<bool>,
+    /// Unset, the blocks' matrices are counted, and all train with AdamW.
+    pub storage: Option<Storage>,
     /// The sizes in which attention selects.
     pub grain: Grain,
     /// One for each block.
@@ -193,6 +196,7 @@ impl Job {
             batch: 1,
             work: Work::default(),
             shard: None,
+            storage: None,
             grain: Grain::default(),
             blocks: vec![BlockLoad::dense(); model.layers.min(256)],
         }

@@ -17,9 +17,6 @@
 //! println!("{plan}");
 //! # Ok::<(), dsv_planner::Error>(())
 //! ```
-//!
-//! Items that these pages do not show are there for the other `dsv` crates, and may change in any
-//! release.
 
 mod cluster;
 mod cost;
@@ -28,6 +25,7 @@ mod demand;
 mod job;
 mod kernels;
 mod links;
+mod memory;
 mod placement;
 mod plan;
 mod report;
@@ -39,6 +37,7 @@ pub use cluster::Cluster;
 pub use deal::deal_heads;
 pub use demand::{Demand, Grain};
 pub use job::{BlockLoad, Job, Model, Work};
+pub use memory::{Memory, Storage};
 pub use placement::{Layout, Placement};
 pub use plan::{Plan, PlannedBlock, plan, simulate};
 pub use strategy::{BlockPlan, Order, Routing, Strategy};

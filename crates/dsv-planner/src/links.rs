@@ -25,7 +25,8 @@ pub(crate) struct Links {
 impl Links {
     /// For `sets` of one size, each ascending, that all exchange at once.
     pub fn among(cluster: &Cluster, sets: &[Vec<usize>]) -> Self {
-        let (host, size) = (&cluster.0.host, sets[0].len());
+        let host = &cluster.0.host;
+        let size = sets[0].len();
         if size == 1 {
             return Self::default();
         }

@@ -110,9 +110,9 @@ impl Placement {
 
     /// With the sequence cut into runs of `run` tokens, which divides a span, the runs that `rank`
     /// holds, ascending. With a `run` of 1 these are its tokens.
-    #[doc(hidden)]
     pub fn held(&self, rank: usize, run: usize) -> Vec<usize> {
-        let (each, all) = (self.span / run, self.tokens.div_ceil(run));
+        let each = self.span / run;
+        let all = self.tokens.div_ceil(run);
         let runs = |index: usize| index * each..all.min((index + 1) * each);
         self.spans_of(rank).flat_map(runs).collect()
     }
@@ -120,7 +120,6 @@ impl Placement {
     /// The placement among the HP groups of `strategy`, once each has pooled its ranks' tokens.
     /// The strategy must be for this many ranks.
     #[must_use]
-    #[doc(hidden)]
     pub fn among_hp_groups(&self, strategy: Strategy) -> Self {
         let hp_groups = self.owners.iter().map(|&rank| strategy.place(rank).0);
         Self::of_owners(
@@ -158,7 +157,8 @@ fn sort(centres: &mut [Centre], axes: [usize; 3]) {
 
 /// Halves the ranks in `owners`, and the frame across its longer side, until each part has one rank.
 fn bisect(centres: &mut [Centre], owners: &[usize]) {
-    let (first, last) = (owners[0], owners[owners.len() - 1]);
+    let first = owners[0];
+    let last = owners[owners.len() - 1];
     if first == last {
         return;
     }

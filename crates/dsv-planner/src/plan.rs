@@ -70,7 +70,8 @@ pub struct Plan {
 pub fn plan(job: &Job, cluster: &Cluster) -> Result<Plan, Error> {
     job.validate()?;
     cluster.check_holds(job.gpus)?;
-    let (ranks, heads) = (job.ranks(), job.model.heads);
+    let ranks = job.ranks();
+    let heads = job.model.heads;
     let strategies = Strategy::all(ranks, heads).into_iter();
     let grids: Vec<_> = strategies.map(|it| Grid::new(job, cluster, it)).collect();
     let within = |allowance: f64| -> Option<Vec<BlockPlan>> {
@@ -97,8 +98,9 @@ pub fn plan(job: &Job, cluster: &Cluster) -> Result<Plan, Error> {
     ] {
         let plans = vec![BlockPlan::even(strategy, heads); job.model.layers];
         let baseline = simulate(job, cluster, &plans)?;
-        let (seconds, comparable) = (baseline.step_seconds, baseline.fits || !best.fits);
-        // The same deal in another order can round to a longer time.
+        let seconds = baseline.step_seconds;
+        let comparable = baseline.fits || !best.fits;
+        // The same heads, summed in another order, can take longer by a rounding error.
         if comparable && seconds < best.step_seconds && seconds > best.step_seconds * (1.0 - 1e-9) {
             best = baseline;
         }
@@ -134,7 +136,8 @@ fn fastest(grids: &[Grid], block: &BlockLoad, allowance: f64) -> Option<BlockPla
     });
     let mut dealers: Vec<_> = dealers.collect();
     dealers.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (mut best, mut ceiling) = (None, f64::INFINITY);
+    let mut best = None;
+    let mut ceiling = f64::INFINITY;
     for (floor, strategy, dealer) in dealers {
         if floor < ceiling
             && let Some((seconds, heads)) = dealer.best(ceiling)
@@ -160,7 +163,8 @@ pub fn simulate(job: &Job, cluster: &Cluster, plans: &[BlockPlan]) -> Result<Pla
     for (plan, block) in plans.iter().zip(&job.blocks) {
         plan.check(job.ranks(), job.model.heads)?;
         let grid = Grid::new(job, cluster, plan.strategy);
-        let (loads, sparse) = (block.loads(job, plan.strategy), block.densities().is_some());
+        let loads = block.loads(job, plan.strategy);
+        let sparse = block.densities().is_some();
         let most = |of: &dyn Fn(Load) -> f64| {
             let sp_groups = plan.heads.iter().map(|heads| Load::of(heads, &loads));
             sp_groups.map(of).fold(0.0, f64::max)

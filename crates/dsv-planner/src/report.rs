@@ -26,7 +26,8 @@ impl fmt::Display for Plan {
         )?;
         let mut first = 0;
         for alike in self.blocks.chunk_by(|a, b| a == b) {
-            let (block, last) = (&alike[0], first + alike.len() - 1);
+            let block = &alike[0];
+            let last = first + alike.len() - 1;
             let counts = || block.plan.heads.iter().map(Vec::len);
             writeln!(
                 f,

@@ -3,7 +3,7 @@
 use crate::cost::VALUE_BYTES;
 use crate::kernels::Kernels;
 use crate::links::Links;
-use crate::{Cluster, Job, Work};
+use crate::{Cluster, Job, Memory, Storage, Work};
 
 pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
 
@@ -21,24 +21,29 @@ impl Fixed {
     pub fn new(job: &Job, cluster: &Cluster) -> Self {
         let model = job.model;
         let (layers, gpus) = (model.layers as f64, job.gpus as f64);
-        let (width, ffn) = ((model.heads * model.head_dim) as f64, model.ffn_dim as f64);
+        let width = (model.heads * model.head_dim) as f64;
+        let ffn = model.ffn_dim as f64;
         let (batch, text) = (job.batch as f64, model.text_tokens as f64);
         let tokens = batch * job.tokens_of(1);
 
         // Six projections and the feed-forward layer see the video; two more see the caption.
-        let (for_video, for_text) = (6.0 * width * width + 2.0 * width * ffn, 2.0 * width * width);
+        let for_video = 6.0 * width * width + 2.0 * width * ffn;
+        let for_text = 2.0 * width * width;
         let flops = 2.0 * (tokens * (for_video + 2.0 * width * text) + batch * text * for_text);
         let parameters = layers * (for_video + for_text);
-        let kept = 24.0 * width + 4.0 * ffn;
-        let (passes, values, live_blocks) = match job.work {
-            Work::Train => (4.0, kept + layers * width, 1.0),
-            Work::TrainWithoutRecomputing => (3.0, layers * kept, layers),
-            Work::Sample => (1.0, 6.0 * width + 2.0 * ffn, 1.0),
+        let storage = job.storage.unwrap_or(Storage::new(parameters));
+        let (passes, live_blocks) = match job.work {
+            Work::Train => (4.0, 1),
+            Work::TrainWithoutRecomputing => (3.0, model.layers),
+            Work::Sample => (1.0, 1),
         };
 
-        // Training keeps an f32 value, gradient and two moments for each parameter.
         let training = job.work != Work::Sample;
-        let state = parameters * if training { 16.0 } else { VALUE_BYTES };
+        let own = [job.batch, job.tokens_of(1) as usize];
+        let state = match training {
+            true => Memory::new(model, storage, own, 1).state(),
+            false => storage.parameters * VALUE_BYTES,
+        };
         let capacity = cluster.0.gpu.memory_gib * GIB;
         let sharded = job.gpus > 1 && job.shard.unwrap_or(state > capacity / 2.0);
         // Gradients are scattered in f32. Then either their sums are gathered in f32, or the
@@ -50,9 +55,13 @@ impl Fixed {
             (false, false) => (0.0, 0.0),
         };
         let links = Links::among(cluster, &[(0..job.gpus).collect()]);
-        let held = match sharded {
-            true => state / gpus + state / layers / 2.0,
-            false => state,
+        let shards = if sharded { job.gpus } else { 1 };
+        // Sampling holds one block's activations, and with shards that block's weights.
+        let sampling = tokens * (6.0 * width + 2.0 * ffn) * VALUE_BYTES
+            + f64::from(sharded) * state / layers / 2.0;
+        let bytes = match training {
+            true => Memory::new(model, storage, own, shards).peak(live_blocks),
+            false => state / shards as f64 + sampling,
         };
         let kernels = Kernels {
             speed: cluster.0.gpu.speed,
@@ -63,9 +72,9 @@ impl Fixed {
             weight_seconds: parameters * moved * (1.0 - 1.0 / gpus) * links.spread
                 + layers * exchanges * links.latency,
             sharded,
-            bytes: held + tokens * values * VALUE_BYTES,
+            bytes,
             capacity,
-            live_blocks,
+            live_blocks: live_blocks as f64,
         }
     }
 

@@ -73,7 +73,6 @@ impl Strategy {
 
     /// Every distinct strategy for `ranks`. Only the head-wise one may have more SP groups than
     /// heads.
-    #[doc(hidden)]
     pub fn all(ranks: usize, heads: usize) -> Vec<Self> {
         let mut all = vec![Self::head_wise(ranks)];
         for sp_groups in
@@ -96,7 +95,6 @@ impl Strategy {
     }
 
     /// The HP group and the SP group of `rank`.
-    #[doc(hidden)]
     pub fn place(self, rank: usize) -> (usize, usize) {
         match self.order {
             Order::HeadsInside => (rank / self.head_ranks, rank % self.head_ranks),
@@ -105,7 +103,6 @@ impl Strategy {
     }
 
     /// The ranks of an HP group, SP group by SP group.
-    #[doc(hidden)]
     pub fn hp_group(self, hp_group: usize) -> Vec<usize> {
         let sp_groups = 0..self.head_ranks;
         sp_groups
@@ -114,7 +111,6 @@ impl Strategy {
     }
 
     /// The ranks of an SP group, HP group by HP group.
-    #[doc(hidden)]
     pub fn sp_group(self, sp_group: usize) -> Vec<usize> {
         let hp_groups = 0..self.sequence_ranks;
         hp_groups
@@ -123,7 +119,6 @@ impl Strategy {
     }
 
     /// The most chunks of heads in which an SP group's keys travel by direct routing.
-    #[doc(hidden)]
     pub fn chunks(self, heads: usize) -> usize {
         (heads / self.head_ranks).clamp(1, 4)
     }
@@ -184,7 +179,6 @@ impl BlockPlan {
     }
 
     /// Refuses a plan that is not for `ranks`, or that does not deal each of `heads` once.
-    #[doc(hidden)]
     pub fn check(&self, ranks: usize, heads: usize) -> Result<(), Error> {
         check_count("ranks", ranks, MAX_RANKS)?;
         let strategy = self.strategy;

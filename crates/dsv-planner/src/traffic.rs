@@ -2,7 +2,8 @@
 
 use std::ops::{Add, Index, IndexMut, Sub};
 
-use crate::demand::TAIL_RUN;
+use dsv_common::TAIL_RUN;
+
 use crate::{BlockPlan, Demand, Error, Placement, Routing};
 
 /// What some bytes carry.
@@ -154,8 +155,10 @@ pub fn predict_traffic(
             "the demand was made for another placement, batch or number of heads".into(),
         ));
     }
-    let (strategy, hp_groups) = (plan.strategy, placement.among_hp_groups(plan.strategy));
-    let (parts, row) = (hp_groups.ranks(), tensors.head_dim * tensors.value_bytes);
+    let strategy = plan.strategy;
+    let hp_groups = placement.among_hp_groups(plan.strategy);
+    let parts = hp_groups.ranks();
+    let row = tensors.head_dim * tensors.value_bytes;
     let held: Vec<usize> = (0..parts)
         .map(|hp_group| hp_groups.count(hp_group))
         .collect();
@@ -166,14 +169,15 @@ pub fn predict_traffic(
             kind.into_iter().for_each(|kind| pass[kind] += bytes as u64);
         }
     };
-    let (forward, backward) = (|kind| [Some(kind), None], |kind| [None, Some(kind)]);
+    let forward = |kind| [Some(kind), None];
+    let backward = |kind| [None, Some(kind)];
     for rank in 0..placement.ranks() {
-        let ((hp_group, sp_group), own) = (strategy.place(rank), placement.count(rank));
-        let (heads, peers) = (&plan.heads[sp_group], strategy.sp_group(sp_group));
-        let (lines, remote) = (
-            tensors.batch * heads.len(),
-            hp_groups.tokens() - held[hp_group],
-        );
+        let (hp_group, sp_group) = strategy.place(rank);
+        let own = placement.count(rank);
+        let heads = &plan.heads[sp_group];
+        let peers = strategy.sp_group(sp_group);
+        let lines = tensors.batch * heads.len();
+        let remote = hp_groups.tokens() - held[hp_group];
 
         // Q, K and V go out and the output comes back; their gradients go the other way.
         let out = tensors.batch * (tensors.heads - heads.len()) * own * row;
@@ -189,7 +193,8 @@ pub fn predict_traffic(
         let pair = 2 * row;
         match (strategy.routing, demand) {
             (Routing::Direct, Some(demand)) => {
-                let (unit, members) = (demand.grain.unit, strategy.hp_group(hp_group));
+                let unit = demand.grain.unit;
+                let members = strategy.hp_group(hp_group);
                 let items = (0..tensors.batch).map(|item| item * tensors.heads);
                 let mut rows = vec![[0; 2]; parts];
                 for line in items.flat_map(|first| heads.iter().map(move |head| first + head)) {
@@ -222,7 +227,8 @@ pub fn predict_traffic(
 
 /// Adds to each owner's `rows` the keys that are wanted of it, and the runs that need a mean.
 fn count_rows(demand: &Demand, hp_groups: &Placement, wanted: &[bool], rows: &mut [[usize; 2]]) {
-    let (unit, tokens) = (demand.grain.unit, hp_groups.tokens());
+    let unit = demand.grain.unit;
+    let tokens = hp_groups.tokens();
     for first in (0..wanted.len())
         .filter(|&at| wanted[at])
         .map(|at| at * unit)

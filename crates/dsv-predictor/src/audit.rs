@@ -73,7 +73,8 @@ impl<'a> Audit<'a> {
     /// possible selection.
     pub fn rivals(&self, own: &Observation, density: Density) -> Result<Vec<[f32; 3]>, Error> {
         let (sample, shards) = (&self.sample, self.shards);
-        let (group, unit) = (sample.pattern.group(), sample.pattern.unit().keys());
+        let group = sample.pattern.group();
+        let unit = sample.pattern.unit().keys();
         let queries = sample.rows(&Summary::means(self.q, group)?, shards)?;
         let keys = Summary::means(self.k, unit)?.rows();
         let scores = shards.join(keys.matmul(queries.swap_dims(2, 3)), unit)?;

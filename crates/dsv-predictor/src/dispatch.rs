@@ -46,7 +46,8 @@ impl Calibration {
         k: &Tensor<4>,
         pattern: Pattern,
     ) -> Result<Self, Error> {
-        let ([batch, heads, queries, head_dim], keys) = (q.dims(), k.dims()[2]);
+        let [batch, heads, queries, head_dim] = q.dims();
+        let keys = k.dims()[2];
         let spare = dsv_compute::spare_memory(&q.device()).unwrap_or(u64::MAX) as f64;
         let bytes = |density| {
             pattern.working_bytes([batch, heads, queries, keys], head_dim, density) as f64
@@ -100,7 +101,8 @@ fn seconds_a_call(
     device: &Device,
     mut call: impl FnMut() -> Result<(), Error>,
 ) -> Result<f64, Error> {
-    let (mut calls, mut fastest) = (1, f64::INFINITY);
+    let mut calls = 1;
+    let mut fastest = f64::INFINITY;
     for _ in 0..ROUNDS {
         let start = Instant::now();
         (0..calls).try_for_each(|_| call())?;

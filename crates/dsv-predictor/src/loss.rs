@@ -54,7 +54,6 @@ impl Predictor {
 
     /// [`study`](Self::study) on this rank's tokens. Every rank gets the same loss, and the mean of
     /// their gradients is the gradient.
-    #[doc(hidden)]
     pub fn study_on(
         &self,
         q: &Tensor<4>,
@@ -62,11 +61,14 @@ impl Predictor {
         sample: &Sample,
         shards: &dyn Shards,
     ) -> Result<PredictorLoss, Error> {
-        let (own, run) = (k.dims()[2], key_run(sample.pattern));
+        let own = k.dims()[2];
+        let run = key_run(sample.pattern);
         let (queries, keys) = self.summarise(q, k, sample.pattern)?;
-        let (sampled, keys) = (sample.rows(&queries, shards)?, keys.rows());
+        let sampled = sample.rows(&queries, shards)?;
+        let keys = keys.rows();
 
-        // The joined keys are a leaf, and each rank carries its own rows' gradient on by hand.
+        // The joined keys are an autodiff leaf. Each rank passes the gradient of its own rows on to
+        // its weights.
         let weights = self.weights().autodiff().require_grad();
         let (low_queries, low_keys) =
             project(&weights, sampled.autodiff(), keys.clone().autodiff());
@@ -104,8 +106,10 @@ fn unit_scores(
     keys: usize,
     sample: &Sample,
 ) -> Tensor<4> {
-    let ([batch, heads, groups, units], [.., rows, rank]) = (sample.mass.dims(), low_keys.dims());
-    let (run, options) = (key_run(sample.pattern), (&low_keys.device(), DType::F32));
+    let [batch, heads, groups, units] = sample.mass.dims();
+    let [.., rows, rank] = low_keys.dims();
+    let run = key_run(sample.pattern);
+    let options = (&low_keys.device(), DType::F32);
     let mut logits = low_queries.matmul(low_keys.swap_dims(2, 3)) / (rank as f32).sqrt();
     if !keys.is_multiple_of(run) {
         let mut bias = vec![0.0; rows];
@@ -137,7 +141,8 @@ fn divergence(truth: Tensor<4>, predicted: Tensor<4>) -> Tensor<1> {
 /// A query's true scores are K·t and its predicted ones K·p, for two short vectors t and p. So
 /// their products come from `gram`, the mean of kᵀk, and no row of scores is formed.
 fn cosine_loss(weights: &Tensor<4>, queries: Tensor<4>, gram: Tensor<4>) -> Tensor<1> {
-    let ([.., head_dim, rank], gram) = (weights.dims(), gram.autodiff());
+    let [.., head_dim, rank] = weights.dims();
+    let gram = gram.autodiff();
     let [of_queries, of_keys] = [0, 1].map(|side| weights.clone().narrow(0, side, 1));
     let queries = queries.autodiff();
     let truth = queries.clone() / (head_dim as f32).sqrt();

@@ -65,7 +65,8 @@ impl Optimizer {
         step.betas = BETAS;
         step.epsilon = EPSILON;
         step.weight_decay = WEIGHT_DECAY;
-        let (shape, flat) = (gradient.shape(), |x: Tensor<4>| vec![x.flatten(0, 3)]);
+        let shape = gradient.shape();
+        let flat = |x: Tensor<4>| vec![x.flatten(0, 3)];
         let [means, squares] = self.moments.clone().map(flat);
         let state = AdamWState {
             values: flat(predictor.weights()),

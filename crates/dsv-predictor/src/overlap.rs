@@ -15,7 +15,6 @@ const PROBES: usize = 4;
 /// The share of one query's critical keys that are critical for another query of the same random
 /// group of `size`, averaged over pairs, heads and the batch. `q` and `k` hold this
 /// rank's tokens, and every rank gets the same result.
-#[doc(hidden)]
 pub fn critical_overlap(
     [q, k]: [&Tensor<4>; 2],
     size: usize,

@@ -150,7 +150,6 @@ impl Predictor {
     }
 
     /// The predictor of some of the heads, in the order given.
-    #[doc(hidden)]
     pub fn of_heads(&self, heads: &[usize]) -> Result<Self, Error> {
         let all = self.weights.dims()[1];
         if heads.is_empty() || heads.iter().any(|&head| head >= all) {

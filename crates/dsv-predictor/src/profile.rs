@@ -100,7 +100,8 @@ impl Observation {
 
     /// Reads the measurements back, and averages them for each head.
     pub fn read(&self) -> Vec<HeadProfile> {
-        let ([batch, heads, groups, units], queries) = (self.mass.dims(), self.critical.dims()[2]);
+        let [batch, heads, groups, units] = self.mass.dims();
+        let queries = self.critical.dims()[2];
         let [mass, mut predicted] =
             [&self.mass, &self.predicted].map(|x| x.to_data().iter().collect::<Vec<f32>>());
         let mut profiles = vec![
@@ -113,7 +114,7 @@ impl Observation {
         ];
         let lines = mass.chunks(units).zip(predicted.chunks_mut(units));
         for (line, (mass, predicted)) in lines.enumerate() {
-            // A score is at most 1.
+            // Scores are at most 1, so values from 2 up put the required units first.
             let first = self.first.get(line % groups).into_iter().flatten();
             for (place, &unit) in first.rev().enumerate() {
                 predicted[unit] = 2.0 + place as f32;
@@ -139,14 +140,14 @@ impl Observation {
     fn recall_curve(&self, mass: &[f32], ranking: &[f32]) -> [f32; GRID.len()] {
         let mut order: Vec<usize> = (0..mass.len()).collect();
         order.sort_by(|&a, &b| ranking[b].total_cmp(&ranking[a]));
-        let (mut order, mut taken, mut held) = (order.into_iter().peekable(), 0.0, 0.0);
+        let mut order = order.into_iter().peekable();
+        let mut taken = 0.0;
+        let mut held = 0.0;
         GRID.map(|density| {
             let wanted = f64::from(density) * self.keys as f64;
             while let Some(&unit) = order.peek() {
-                let (size, mass) = (
-                    self.unit.min(self.keys - unit * self.unit) as f64,
-                    f64::from(mass[unit]),
-                );
+                let size = self.unit.min(self.keys - unit * self.unit) as f64;
+                let mass = f64::from(mass[unit]);
                 if taken + size > wanted {
                     return (held + mass * (wanted - taken) / size) as f32;
                 }

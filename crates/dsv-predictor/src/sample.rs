@@ -49,7 +49,6 @@ impl Sample {
 
     /// A sample for `profiling` or else for learning, from this rank's `q` and `k`. Every rank gets
     /// the same one.
-    #[doc(hidden)]
     pub fn draw(
         q: &Tensor<4>,
         k: &Tensor<4>,
@@ -105,8 +104,10 @@ impl Sample {
         selection: &Selection,
         place: impl Fn(usize) -> Option<usize>,
     ) -> Result<Vec<[f32; 2]>, Error> {
-        let ([batch, heads, count, units], lists) = (self.mass.dims(), selection.to_lists()?);
-        let (groups, lines) = (lists.len() / (batch * heads), (batch * count) as f32);
+        let [batch, heads, count, units] = self.mass.dims();
+        let lists = selection.to_lists()?;
+        let groups = lists.len() / (batch * heads);
+        let lines = (batch * count) as f32;
         let misfit = || Error::Shape("the selection is not for the sampled tensors".into());
         let mut sums = vec![[0.0; 2]; heads];
         for (line, mass) in read(self.mass.clone())?.chunks(units).enumerate() {
@@ -133,7 +134,8 @@ pub(crate) fn choose(
     wanted: usize,
 ) -> (Vec<usize>, Vec<usize>) {
     // The ragged last group is drawn only when it is the only one.
-    let (size, allowed) = (pattern.group().min(tokens), (tokens / THINNING).max(1));
+    let size = pattern.group().min(tokens);
+    let allowed = (tokens / THINNING).max(1);
     let each = 1 << wanted.min(allowed).min(size).ilog2();
     let mut groups = key.permutation(tokens / size);
     groups.truncate((allowed / each).min(MAX_GROUPS));

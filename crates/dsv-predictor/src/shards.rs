@@ -7,7 +7,6 @@ use crate::sample::{read, rows_at};
 
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries
 /// and whole units of keys, and all call the same methods in the same order.
-#[doc(hidden)]
 pub trait Shards {
     /// The number of ranks.
     fn ranks(&self) -> usize;
@@ -29,13 +28,13 @@ pub trait Shards {
 
     /// The summary of the whole sequence, from each rank's own.
     fn join_summaries(&self, own: Summary) -> Result<Summary, Error> {
-        let (tokens, run) = (self.tokens(own.tokens()), own.run());
+        let tokens = self.tokens(own.tokens());
+        let run = own.run();
         own.map(tokens, |rows| self.join(rows, run))
     }
 }
 
 /// A rank that holds the whole sequence. Only here may queries and keys differ in number.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct OneRank;
 
@@ -107,7 +106,8 @@ pub(crate) fn mean_attention(
         // No query needs a weight of its own, so the kernel does most of the averaging.
         let fused = pool.min(MAX_PROXIES);
         let mass = attention_mass(queries, k, fused, unit)?;
-        let (lines, units) = (count / pool, mass.dims()[3]);
+        let lines = count / pool;
+        let units = mass.dims()[3];
         let mass = mass.reshape([batch * heads, lines, pool / fused, units]);
         return Ok(mass.mean_dim(2).reshape([batch, heads, lines, units]));
     }
@@ -151,8 +151,10 @@ pub(crate) fn count_critical_keys(
     if shards.ranks() == 1 {
         return critical_keys(queries, k, mass);
     }
-    let ([batch, heads, count, _], keys) = (queries.dims(), k.dims()[2]);
-    let (lines, options) = (batch * heads * count, (&k.device(), DType::F32));
+    let [batch, heads, count, _] = queries.dims();
+    let keys = k.dims()[2];
+    let lines = batch * heads * count;
+    let options = (&k.device(), DType::F32);
     let shares = read(attention_mass(queries, k, 1, Unit::Key)? * own_share(queries, k, shards)?)?;
     // For each query: the threshold's leading bits, the keys above it, and the mass still missing.
     let mut states = vec![(0, 0.0, mass); lines];

@@ -72,14 +72,16 @@ fn both_losses_teach_a_predictor_which_keys_matter() {
         (Loss::Kl, Unit::Key),
         (Loss::Cosine, Unit::Tile64),
     ] {
-        let (pattern, mut predictor) = (Pattern::new(64, unit).unwrap(), predictor(loss));
+        let pattern = Pattern::new(64, unit).unwrap();
+        let mut predictor = predictor(loss);
         let skill = |predictor: &Predictor| {
             observe(predictor, &batch(1000, 4096), pattern)
                 .1
                 .skill(Density::saturating(0.125))
                 .unwrap()
         };
-        let (before, mut optimizer) = (skill(&predictor), Optimizer::new(&predictor));
+        let before = skill(&predictor);
+        let mut optimizer = Optimizer::new(&predictor);
         for step in 0..200 {
             let (q, k) = batch(step, 2000);
             let sample = Sample::for_learning(&q, &k, pattern, Key::new(step, "sample")).unwrap();
@@ -97,11 +99,9 @@ fn both_losses_teach_a_predictor_which_keys_matter() {
 #[test]
 fn the_profile_and_the_sample_agree_with_the_whole_attention_matrix() {
     for loss in [Loss::Kl, Loss::Cosine] {
-        let (pattern, predictor, (q, k)) = (
-            Pattern::new(64, Unit::Tile64).unwrap(),
-            predictor(loss),
-            batch(0, 2048),
-        );
+        let pattern = Pattern::new(64, Unit::Tile64).unwrap();
+        let predictor = predictor(loss);
+        let (q, k) = batch(0, 2048);
         let (sample, profile) = observe(&predictor, &(q.clone(), k.clone()), pattern);
         assert_eq!(sample.queries.dims()[2], 2048 / 16);
         let budget = Density::saturating(0.25);

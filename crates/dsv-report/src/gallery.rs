@@ -95,7 +95,8 @@ fn most_wanted_first(runs: &[Run]) -> Vec<(usize, &Sample)> {
 /// The file as a URL, if it fits in `bytes_left`.
 fn embed(path: &Path, bytes_left: &mut u64) -> Result<Option<String>, Error> {
     let unreadable = |error| Error::unreadable(path, error);
-    // A link could bring any picture on this machine into a page that is then passed on.
+    // Symbolic links are refused, since one could put any picture on this machine into a page that
+    // is shared.
     let metadata = fs::symlink_metadata(path).map_err(unreadable)?;
     if !metadata.is_file() {
         return Err(Error::file(path, "is not a plain file"));

@@ -28,15 +28,15 @@ mod frechet;
 mod gallery;
 mod page;
 mod picture;
+#[doc(hidden)]
+pub mod records;
 mod run;
 mod thin;
 
 pub use board::Board;
 pub use frechet::frechet_distance;
 pub use page::write_page;
-
-/// The newest version of the config format, which a run's `run.toml` is written in.
-pub const CONFIG_VERSION: u64 = 2;
+pub use records::Step;
 
 /// Why a page, an event or a distance could not be made.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

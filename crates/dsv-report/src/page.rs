@@ -1,8 +1,7 @@
 //! Puts the runs' numbers, the style and the scripts into one file.
 
-use std::fs::File;
-use std::io::{self, Write};
 use std::path::Path;
+use std::{fs, io};
 
 use serde::Serialize;
 
@@ -48,7 +47,7 @@ struct Report<'a> {
 /// `out` must end in `.html` or `.htm`, and its folder must exist. It is replaced whole or not at
 /// all. Returns a warning for each optional file that is damaged and was left out.
 pub fn write_page(runs: &[impl AsRef<Path>], out: &Path) -> Result<Vec<String>, Error> {
-    let out_folder = check_out(out)?;
+    check_out(out)?;
     let folders: Vec<&Path> = runs.iter().map(AsRef::as_ref).collect();
     if folders.is_empty() {
         return Err(Error::Invalid("a report needs at least one run".into()));
@@ -68,13 +67,12 @@ pub fn write_page(runs: &[impl AsRef<Path>], out: &Path) -> Result<Vec<String>, 
         gallery,
         warnings: &warnings.0,
     };
-    let written = render(&report).and_then(|page| replace(out, out_folder, &page));
-    written.map_err(|error| Error::unwritable(out, error))?;
+    dsv_common::write_atomically(out, |partial| fs::write(partial, render(&report)?))
+        .map_err(|error| Error::file(out, error))?;
     Ok(warnings.0)
 }
 
-/// Returns the folder that `out` is in.
-fn check_out(out: &Path) -> Result<&Path, Error> {
+fn check_out(out: &Path) -> Result<(), Error> {
     let extension = out.extension().unwrap_or_default().to_ascii_lowercase();
     if extension != "html" && extension != "htm" {
         return Err(Error::file(
@@ -93,23 +91,15 @@ fn check_out(out: &Path) -> Result<&Path, Error> {
     if out.is_dir() {
         return Err(Error::file(out, "is a folder; name a file"));
     }
-    Ok(folder)
+    Ok(())
 }
 
 fn render(report: &Report) -> io::Result<String> {
-    // Without `<`, no text can end the element that holds it.
+    // Escaping `<` keeps a caption from closing the script element.
     let data = serde_json::to_string(report)?.replace('<', "\\u003c");
     // The data goes in last, so that no caption is taken for a placeholder.
     Ok(TEMPLATE
         .replace("/* style */", STYLE)
         .replace("/* script */", SCRIPT)
         .replace("/* data */", &data))
-}
-
-fn replace(out: &Path, folder: &Path, page: &str) -> io::Result<()> {
-    // `File::create_new` gives the page the user's usual permissions.
-    let mut draft = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-    draft.write_all(page.as_bytes())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(out).map(drop)?)
 }

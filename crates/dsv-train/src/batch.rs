@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_data::{Encoder, Example, Format, Size, Video};
-use dsv_dit::{FlowSample, shifted_time, training_time};
+use dsv_dit::{BlockModel, FlowSample, shifted_time, training_time};
+use dsv_pipeline::{Encoders, Pipeline, View};
 use dsv_random::Key;
 
 use crate::Error;
 use crate::config::Config;
-use crate::encoders::Encoders;
-use crate::network::Network;
-use crate::view::View;
 
 pub(crate) struct Batch {
     /// `[batch, tokens, token_dim]`, as is `velocity`.
@@ -41,6 +39,7 @@ pub(crate) struct HostBatch {
 
 /// One item of a batch, before it is read.
 pub(crate) struct Draw<'a> {
+    config: &'a Config,
     example: &'a Example,
     pub caption: &'a str,
     time: f32,
@@ -49,35 +48,36 @@ pub(crate) struct Draw<'a> {
 }
 
 impl<'a> Draw<'a> {
-    pub fn size(&self, encoders: &Encoders) -> Size {
-        encoders.trained_size(self.example)
+    pub fn size(&self) -> Size {
+        self.config.trained_size(self.example)
     }
 
     pub fn latent(&self, encoders: &Encoders) -> Result<Vec<f32>, Error> {
         let whole = self.example.latent()?;
-        Ok(match &encoders.crop {
+        Ok(match self.config.crop(&*encoders.video)? {
             Some(crop) => crop.of_latent(&whole, self.crop),
             None => whole,
         })
     }
 
     /// The pixels that the latent was made from, decoded again.
-    pub fn video(&self, config: &Config, encoders: &Encoders) -> Result<Video, Error> {
-        let whole = self.example.video(&config.decoder()?)?;
-        let Some(crop) = &encoders.crop else {
+    pub fn video(&self, encoders: &Encoders) -> Result<Video, Error> {
+        let whole = self.example.video(&self.config.decoder()?)?;
+        let Some(crop) = self.config.crop(&*encoders.video)? else {
             return Ok(whole);
         };
-        let format = Format::new(crop.size(), config.data.fps)?;
+        let format = Format::new(self.size(), self.config.data.fps)?;
         Ok(Video::new(format, crop.of_pixels(whole.rgb(), self.crop))?)
     }
 
     /// Item `index` of the evaluation. The times are evenly spread, and the run's seed plays no
     /// part, so that the losses of different runs can be compared.
-    pub fn held_out(examples: &'a [Example], index: usize, config: &Config) -> Self {
+    pub fn held_out(examples: &'a [Example], index: usize, config: &'a Config) -> Self {
         let example = &examples[index % examples.len()];
         let time = (index as f32 + 0.5) / config.train.eval_samples as f32;
         let noise = Key::new(0, "held-out noise").with(index as u64);
         Self {
+            config,
             example,
             caption: &example.caption,
             time: shifted_time(time, config.train.shift),
@@ -91,8 +91,8 @@ impl HostBatch {
     /// The draws are of one size, and there is at least one.
     pub fn new(draws: &[Draw], encoders: &Encoders) -> Result<Self, Error> {
         let (mut noisy, mut velocity, mut text) = (Vec::new(), Vec::new(), Vec::new());
-        let size = draws[0].size(encoders);
-        let order = &encoders.orders[&size];
+        let size = draws[0].size();
+        let order = &encoders.order(size)?;
         for draw in draws {
             let sample = FlowSample::new(&draw.latent(encoders)?, order, draw.time, draw.noise)?;
             append(&mut noisy, sample.noisy);
@@ -115,10 +115,10 @@ impl HostBatch {
         self
     }
 
-    pub fn upload(self, network: &Network) -> WholeBatch {
-        let upload = |data| Tensor::<3>::from_data(data, &network.device);
+    pub fn upload<M: BlockModel>(self, pipeline: &Pipeline<M>) -> WholeBatch {
+        let upload = |data| Tensor::<3>::from_data(data, pipeline.device());
         let batch = Batch {
-            noisy: upload(self.noisy).cast(network.dtype),
+            noisy: upload(self.noisy).cast(pipeline.dtype),
             velocity: upload(self.velocity),
             times: self.times,
             text: upload(self.text),
@@ -207,11 +207,12 @@ impl Shuffle {
         &mut self,
         examples: &'a [Example],
         step: u64,
-        config: &Config,
+        config: &'a Config,
     ) -> Vec<Draw<'a>> {
-        // Any epoch tells how long they all are.
+        // All epochs have the same length, so any one gives it.
         self.turn_to(self.epoch.unwrap_or(0), examples, config);
-        let (batch, len) = (config.train.clips_a_step() as u64, self.order.len() as u64);
+        let batch = config.train.clips_a_step() as u64;
+        let len = self.order.len() as u64;
         let first = (step - 1) * batch;
         self.turn_to(first / len, examples, config);
         let draw = |item: u64| {
@@ -219,6 +220,7 @@ impl Shuffle {
             let key = |purpose| Key::new(config.seed, purpose).with(step).with(item);
             let dropped = key("caption dropout").uniform(0) < config.train.caption_dropout;
             Draw {
+                config,
                 example,
                 caption: if dropped { "" } else { &example.caption },
                 time: training_time(key("time"), config.train.shift),

@@ -9,6 +9,7 @@ use burn::tensor::{Tensor, TensorData};
 use dsv_attention::{Snapshot, SparseAttention};
 use dsv_comm::Group;
 use dsv_dit::{BlockModel, Parameters};
+use dsv_pipeline::{ShardedModel, WeightSharding};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,6 @@ use crate::Error;
 use crate::config::{Config, Weights};
 use crate::optimizer::Optimizer;
 use crate::parameters::{values, with_values};
-use crate::ranks::{ShardedModel, WeightSharding};
 use crate::tensor_file::{self, Entry, TensorFile};
 
 const FORMAT: &str = "dsv-checkpoint";
@@ -55,7 +55,7 @@ impl<M: BlockModel> Contents<'_, M> {
             model, optimizer, ..
         } = *self;
         let mut parts = vec![(MODEL, model.local.clone())];
-        // Muon keeps no square. Its momentum holds the place, and is left out below.
+        // Muon has no second moment. Its momentum is a placeholder that is filtered out below.
         let square = optimizer.square.iter().zip(&optimizer.mean);
         let square = Vec::from_iter(square.map(|(it, mean)| it.as_ref().unwrap_or(mean).clone()));
         for (prefix, tensors) in [
@@ -67,7 +67,7 @@ impl<M: BlockModel> Contents<'_, M> {
         }
         let mut entries = Vec::new();
         for (prefix, part) in parts {
-            let weights = model.with_local(part).weights()?.into_iter();
+            let weights = model.sharding.hold(part).weights()?.into_iter();
             let weights = weights.filter(|weight| prefix == MODEL || weight.trains());
             let is_stored = |at: usize| prefix != SQUARE || optimizer.square[at].is_some();
             let weights = weights.enumerate().filter(|(at, _)| is_stored(*at));
@@ -104,13 +104,13 @@ impl<M: BlockModel> Contents<'_, M> {
             ];
             let fields = HashMap::from(fields.map(|(name, text)| (name.to_owned(), text)));
             tensor_file::write(partial, fields, entries)?;
-            // A shard that did not arrive was read as zeros.
+            // A shard that did not arrive was read as zeros, so fail before the file is kept.
             let sharers = self.model.sharding.sharers();
             sharers
                 .map_or(Ok(()), Group::check)
                 .map_err(io::Error::other)
         };
-        Ok(dsv_data::write_atomically(path, write)?)
+        dsv_common::write_atomically(path, write).map_err(Error::io(path))
     }
 }
 

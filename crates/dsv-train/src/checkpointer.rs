@@ -26,15 +26,14 @@ impl<'a> Checkpointer<'a> {
         state: &TrainState<impl BlockModel>,
         ranks: &'a Ranks,
     ) -> Result<Self, Error> {
-        let network = &state.network;
         let saved = state.progress.step;
-        let open = || Records::open(run, saved, &network.config, &network.attention);
+        let open = || Records::open(run, saved, &state.config, &state.pipeline.attention);
         Ok(Self {
             run,
             ranks,
             records: ranks.leads().then(open).transpose()?,
             saved,
-            sparse_below: network.attention.sparse_below(),
+            sparse_below: state.pipeline.attention.sparse_below(),
         })
     }
 
@@ -46,7 +45,7 @@ impl<'a> Checkpointer<'a> {
         let Some(records) = &mut self.records else {
             return Ok(());
         };
-        let written = records.append(metrics, &state.network.attention);
+        let written = records.append(metrics, &state.pipeline.attention);
         written.map_err(|error| self.unsaved(error))
     }
 
@@ -56,11 +55,11 @@ impl<'a> Checkpointer<'a> {
         state: &TrainState<impl BlockModel>,
         force: bool,
     ) -> Result<(), Error> {
-        let config = &state.network.config;
-        let sparse_below = state.network.attention.sparse_below();
+        let config = &state.config;
+        let sparse_below = state.pipeline.attention.sparse_below();
         let before = std::mem::replace(&mut self.sparse_below, sparse_below);
-        // A timing cannot be repeated, so it is saved before any step depends on it. That of the
-        // first step is not: without a checkpoint the whole run starts anew.
+        // The dispatcher's timing is not reproducible, so it is saved before any step depends on
+        // it. After step 1 that is needless, since a run with no checkpoint starts again.
         let timed = before != sparse_below && state.progress.step > 1;
         // Sampling may run out of memory, and that must not cost any steps.
         let samples = state.is_due(config.sample.every);
@@ -81,7 +80,7 @@ impl<'a> Checkpointer<'a> {
 
     fn save(&mut self, state: &TrainState<impl BlockModel>) -> Result<(), Error> {
         let TrainState {
-            network,
+            pipeline,
             optimizer,
             progress,
             ..
@@ -91,9 +90,9 @@ impl<'a> Checkpointer<'a> {
         }
         let contents = Contents {
             progress: *progress,
-            model: &state.model,
+            model: &pipeline.model,
             optimizer,
-            attention: &network.attention,
+            attention: &pipeline.attention,
         };
         let Some(records) = &self.records else {
             self.saved = progress.step;

@@ -37,10 +37,6 @@ impl Crop {
         })
     }
 
-    pub fn size(&self) -> Size {
-        self.sizes[1]
-    }
-
     /// The first latent frame, row and column.
     fn corner(&self, key: Key) -> [usize; 3] {
         let [from, to] = self.shapes;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
-use dsv_data::{Aspect, Clip, Dataset, Size, Source};
+use dsv_data::{Aspect, Cache, Clip, Dataset, Size, Source};
+use dsv_pipeline::Encoders;
 
 use crate::config::Config;
-use crate::encoders::Encoders;
-use crate::{Error, Event, Report, Settings};
+use crate::{Error, Event, Report, Settings, encoders};
 
 fn source(config: &Config) -> Result<Source, Error> {
     let data = &config.data;
@@ -25,10 +25,13 @@ pub(crate) fn dataset(
     encoders: &Encoders,
     report: &mut Report,
 ) -> Result<Dataset, Error> {
-    let (cache, source, decoder) = (&encoders.cache, source(config)?, config.decoder()?);
-    let examples = cache.prepare(&source, &decoder, encoders, &mut |event| {
-        report(Event::Data(event))
-    })?;
+    let cache = Cache::new(&config.data.cache);
+    let examples = cache.prepare(
+        &source(config)?,
+        &config.decoder()?,
+        encoders,
+        &mut |event| report(Event::Data(event)),
+    )?;
     let prompts = config.data.prompts.iter().chain(&config.sample.prompts);
     // Caption dropout and guidance use the empty text.
     for text in prompts.map(String::as_str).chain([""]) {
@@ -78,7 +81,7 @@ pub fn prepare(settings: &Settings, report: &mut Report) -> Result<Dataset, Erro
         true => config.device.open(0)?.device,
         false => Device::flex(),
     };
-    dataset(&config, &Encoders::open(&config, &device, report)?, report)
+    dataset(&config, &encoders::open(&config, &device, report)?, report)
 }
 
 /// The clips that training with these settings would use, each with its size. Nothing is written.

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
-use burn::tensor::{DType, Device, DeviceKind, DeviceType, Tensor};
-use dsv_attention::AttentionConfig;
+use burn::tensor::{Device, DeviceKind, DeviceType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -44,8 +43,7 @@ impl DeviceChoice {
             .flat_map(|kind| {
                 let devices = match kind {
                     Self::Cuda => Device::enumerate(DeviceType::Cuda).into_vec(),
-                    Self::Wgpu => quietly(|| Device::enumerate(DeviceType::Wgpu).into_vec())
-                        .unwrap_or_default(),
+                    Self::Wgpu => Device::enumerate(DeviceType::Wgpu).into_vec(),
                     _ => vec![Device::flex()],
                 };
                 let found = |device| ComputeDevice {
@@ -86,22 +84,18 @@ impl DeviceChoice {
 }
 
 impl ComputeDevice {
-    /// The type of the model's activations.
-    pub fn dtype(&self, config: &AttentionConfig) -> DType {
-        match config.tensor_cores {
-            true => dsv_attention::kernel_path(&self.device).dtype(),
-            false => DType::F32,
-        }
-    }
-
-    /// Runs one kernel, which on CUDA also shows that the run-time compiler is installed.
+    /// Makes sure that a kernel can be compiled and run.
     pub fn probe(&self) -> Result<(), Error> {
+        let is_cuda = self.kind == DeviceChoice::Cuda;
         let sum = || (Tensor::<1>::from_floats([1.0], &self.device) + 1.0).try_into_scalar::<f32>();
-        let cause = match quietly(sum) {
-            Ok(Ok(2.0)) => return Ok(()),
-            Ok(Ok(wrong)) => format!("1 + 1 gave {wrong}"),
-            Ok(Err(error)) => error.to_string(),
-            Err(cause) => cause,
+        let cause = match is_cuda.then(dsv_compute::missing_cuda_part).flatten() {
+            Some(missing) => missing.to_owned(),
+            None => match panic::catch_unwind(AssertUnwindSafe(sum)) {
+                Ok(Ok(2.0)) => return Ok(()),
+                Ok(Ok(wrong)) => format!("1 + 1 gave {wrong}"),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "its runtime panicked".to_owned(),
+            },
         };
         let cause = cause.lines().next().unwrap_or_default();
         let needs = match self.kind {
@@ -128,24 +122,6 @@ impl fmt::Display for ComputeDevice {
             _ => write!(f, "cpu"),
         }
     }
-}
-
-/// The GPU runtimes panic when a driver or library is missing. This returns the panic's message.
-fn quietly<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    // The hook belongs to the process, so two threads must not swap it at once.
-    static HOOK: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _held = HOOK.lock();
-    let hook = panic::take_hook();
-    panic::set_hook(Box::new(|_| {}));
-    let result = panic::catch_unwind(AssertUnwindSafe(work));
-    panic::set_hook(hook);
-    result.map_err(|payload| match payload.downcast::<String>() {
-        Ok(message) => *message,
-        Err(payload) => payload
-            .downcast_ref::<&str>()
-            .map_or("it panicked", |message| message)
-            .to_owned(),
-    })
 }
 
 /// Copies a tensor to the host, which waits for the device.

@@ -74,6 +74,22 @@ pub enum Error {
     Attention(#[from] dsv_attention::Error),
 }
 
+impl From<dsv_pipeline::Error> for Error {
+    fn from(error: dsv_pipeline::Error) -> Self {
+        use dsv_pipeline::Error as Theirs;
+        match error {
+            Theirs::Unsupported { path, problem } => Self::File { path, problem },
+            Theirs::Data(error) => error.into(),
+            Theirs::Encoder(error) => error.into(),
+            Theirs::Weights(error) => error.into(),
+            Theirs::Ranks(error) => error.into(),
+            Theirs::Model(error) => error.into(),
+            Theirs::Attention(error) => error.into(),
+            other => Self::Config(other.to_string()),
+        }
+    }
+}
+
 impl Error {
     /// The rank that died or fell silent, if that is why the job stopped.
     pub fn vanished_rank(&self) -> Option<usize> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use dsv_pipeline::Wan;
 use dsv_weights::{Array, FolderWriter, Precision};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -46,14 +47,15 @@ pub fn export(
         folder.finish()?;
         return Ok(out.join(LORA_FILE));
     }
-    folder.json(diffusers::CONFIG, &diffusers::describe(&config.dit()))?;
+    folder.json("config.json", &Wan::describe(config.dit()))?;
     let path = folder.path(diffusers::SETTINGS)?;
     fs::write(&path, saved.heritage()?.to_toml()).map_err(Error::io(out))?;
     let mut failure = Ok(());
     let arrays = checkpoint.weight_names().into_iter().map_while(|name| {
         let data = checkpoint.weight(&name, config.weights);
         let data = data.map_err(|error| failure = Err(error)).ok()?;
-        let (shape, values) = (data.shape().to_vec(), data.iter().collect());
+        let shape = data.shape().to_vec();
+        let values = data.iter().collect();
         Some((name, Array { shape, values }))
     });
     folder.weights("", arrays, Precision::F32)?;
@@ -69,7 +71,7 @@ fn write_adapters(checkpoint: &Checkpoint, config: &Config, path: &Path) -> Resu
         for name in names.iter().filter(|name| name.contains(".lora_")) {
             let data = checkpoint.weight(name, config.weights);
             let data = data.map_err(io::Error::other)?;
-            // A loader that is given no alpha uses a scale of 1, so B takes it in.
+            // A loader that is given no alpha uses a scale of 1, so the scale is multiplied into B.
             let scale = if name.contains(".lora_B.") {
                 config.lora.scale() as f32
             } else {
@@ -88,5 +90,5 @@ fn write_adapters(checkpoint: &Checkpoint, config: &Config, path: &Path) -> Resu
         let bytes = safetensors::serialize(views, Some(fields));
         fs::write(partial, bytes.map_err(io::Error::other)?)
     };
-    Ok(dsv_data::write_atomically(path, write)?)
+    dsv_common::write_atomically(path, write).map_err(Error::io(path))
 }

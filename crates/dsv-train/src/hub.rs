@@ -10,12 +10,13 @@ use crate::{Event, Report};
 /// Runs `work` on another thread, since the hub calls back from wherever it downloads.
 pub(crate) fn with_hub<T: Send>(report: &mut Report, work: impl FnOnce(&Hub) -> T + Send) -> T {
     let (sender, events) = mpsc::channel();
-    let (mut hub, progress) = (Hub::from_env(), sender.clone());
+    let mut hub = Hub::from_env();
+    let progress = sender.clone();
     hub.progress = Some(Arc::new(move |file, done, total| {
         let file = file.to_owned();
         drop(progress.send(Some(Event::Download { file, done, total })));
     }));
-    // What `work` returns may keep the hub, so the end needs a mark of its own, also after a panic.
+    // The result of `work` may hold the hub's sender, so `None` marks the end, also after a panic.
     struct End(mpsc::Sender<Option<Event>>);
     impl Drop for End {
         fn drop(&mut self) {

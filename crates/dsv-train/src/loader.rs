@@ -6,12 +6,12 @@ use std::thread::Scope;
 
 use burn::tensor::Device;
 use dsv_data::Example;
+use dsv_dit::BlockModel;
+use dsv_pipeline::{Encoders, Pipeline};
 
 use crate::Error;
 use crate::batch::{HostBatch, Shuffle, WholeBatch};
 use crate::config::Config;
-use crate::encoders::Encoders;
-use crate::network::Network;
 
 /// Yields one replica's share of each step's batches, in order. The thread ends when this is dropped.
 pub(crate) struct Loader {
@@ -50,17 +50,17 @@ impl Loader {
     }
 
     /// Uploads the next batch if it is ready. Call it while the device still has work queued.
-    pub fn prefetch(&mut self, network: &Network) {
+    pub fn prefetch(&mut self, pipeline: &Pipeline<impl BlockModel>) {
         if self.uploaded.is_none() {
             let ready = self.receiver.try_recv().ok();
-            self.uploaded = ready.map(|batch| Ok(batch?.upload(network)));
+            self.uploaded = ready.map(|batch| Ok(batch?.upload(pipeline)));
         }
     }
 
-    pub fn next(&mut self, network: &Network) -> Result<WholeBatch, Error> {
+    pub fn next(&mut self, pipeline: &Pipeline<impl BlockModel>) -> Result<WholeBatch, Error> {
         self.uploaded.take().unwrap_or_else(|| {
             let batch = self.receiver.recv().expect("the thread outlasts its steps");
-            Ok(batch?.upload(network))
+            Ok(batch?.upload(pipeline))
         })
     }
 }

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
+use dsv_dit::Dit;
 use dsv_planner::{Job, Plan};
 
 use crate::run::Run;
-use crate::{Error, Event, Report, Settings};
+use crate::{Error, Event, Report, Settings, memory};
 
 /// Plans a step of `tokens` on `gpus`. With `profile`, heads have the budgets that this run has
 /// reached, and `settings` lie on top of its own. Without, all have the configured density.
@@ -21,7 +22,8 @@ pub fn plan(
         Some(run) => settings.resolve_over(&run.settings()?)?,
         None => settings.resolve_for_clips(report)?,
     };
-    let (model, mut attention) = (&config.model, config.attention.clone());
+    let model = &config.model;
+    let mut attention = config.attention.clone();
     if run.is_none() {
         attention.dense_steps = Some(0);
         attention.density.get_or_insert(attention.mean_density);
@@ -42,6 +44,7 @@ pub fn plan(
     let mut job = Job::new(config.planned_model(), tokens, gpus);
     (job.replicas, job.batch) = (config.parallel.replicas, config.train.batch);
     job.shard = settings.get("parallel.shard")?;
+    job.storage = Some(memory::storage::<Dit>(&config, DType::BF16)?);
     dsv_comm::describe(&attention, &mut job);
     Ok(dsv_planner::plan(&job, &config.parallel.cluster()?)?)
 }

@@ -29,11 +29,12 @@ impl Settings {
     fn inspect(&self, hub: &Hub, with_text: bool) -> Result<Config, Error> {
         let base = self.complete()?.model.base;
         let inherited = match &base {
-            Some(name) => Base::open(name, hub)?.settings()?,
+            Some(name) => Base::settings(name, hub)?,
             None => Self::default(),
         };
-        let (mut settings, device) = (self.over(&inherited), Device::flex());
-        // A size that a model decides may be given, but only as it is.
+        let mut settings = self.over(&inherited);
+        let device = Device::flex();
+        // The user may set a size that a pretrained model decides, but only to the model's value.
         let decide = |settings: &mut Self, key: &str, value: usize, by: &PathBuf| match self
             .get::<usize>(key)?
         {
@@ -71,7 +72,7 @@ impl Settings {
             }
         }
         let config = settings.resolve()?.with_absolute_models();
-        codec.map(|codec| config.token_orders(&codec)).transpose()?;
+        codec.map(|codec| config.check_sizes(&codec)).transpose()?;
         Ok(config)
     }
 }

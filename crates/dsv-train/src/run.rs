@@ -4,18 +4,15 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use dsv_report::records::{
+    ATTENTION, KEYS, METRICS, SAMPLE, SAMPLES, SETTINGS, step_name, step_of,
+};
+
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::{Error, Event, Report, Settings};
 
-const SETTINGS: &str = "run.toml";
-pub(crate) const METRICS: &str = "metrics.jsonl";
 const CHECKPOINTS: &str = "checkpoints";
-pub(crate) const SAMPLE: &str = "sample.gif";
-pub(crate) const SAMPLES: &str = "samples";
-pub(crate) const ATTENTION: &str = "attention.jsonl";
-pub(crate) const KEYS: &str = "keys.json";
-pub(crate) const BOARD: &str = "tensorboard";
 const LOCK: &str = ".lock";
 /// Where runs go, numbered, when no folder is named.
 const DEFAULT_PARENT: &str = "runs";
@@ -89,8 +86,8 @@ impl Run {
             ));
         }
         self.lock = Some(file);
-        dsv_data::remove_partial_files(&self.path);
-        dsv_data::remove_partial_files(&self.path.join(CHECKPOINTS));
+        dsv_common::remove_partial_files(&self.path);
+        dsv_common::remove_partial_files(&self.path.join(CHECKPOINTS));
         Ok(())
     }
 
@@ -105,7 +102,7 @@ impl Run {
     pub fn checkpoint_path(&self, step: u64) -> PathBuf {
         self.path
             .join(CHECKPOINTS)
-            .join(format!("step-{step:08}.safetensors"))
+            .join(step_name(step) + ".safetensors")
     }
 
     pub fn settings(&self) -> Result<Settings, Error> {
@@ -114,10 +111,9 @@ impl Run {
 
     pub fn save_settings(&self, config: &Config) -> Result<(), Error> {
         let text = config.to_toml()?;
-        Ok(dsv_data::write_atomically(
-            &self.path.join(SETTINGS),
-            |partial| fs::write(partial, text),
-        )?)
+        let path = self.file(SETTINGS);
+        dsv_common::write_atomically(&path, |partial| fs::write(partial, text))
+            .map_err(Error::io(&path))
     }
 
     /// Each with its step, oldest first.
@@ -127,12 +123,7 @@ impl Run {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(Error::io(&folder))?,
         };
-        let step = |name: &str| {
-            name.strip_prefix("step-")?
-                .strip_suffix(".safetensors")?
-                .parse::<u64>()
-                .ok()
-        };
+        let step = |name: &str| step_of(name.strip_suffix(".safetensors")?);
         let numbered = entries
             .flatten()
             .filter_map(|entry| Some((step(entry.file_name().to_str()?)?, entry.path())));
@@ -182,7 +173,7 @@ impl Run {
     }
 
     pub fn remove_old_checkpoints(&self) -> Result<(), Error> {
-        // The new name reaches the disk before an old one goes, where a folder can be flushed.
+        // Flush the folder, so that the new checkpoint is on disk before an old one is removed.
         let _ = File::open(self.path.join(CHECKPOINTS)).and_then(|folder| folder.sync_all());
         let checkpoints = self.checkpoints()?;
         let mut old = checkpoints.iter().rev().skip(KEPT_CHECKPOINTS);

@@ -11,13 +11,11 @@ use dsv_planner::Work;
 
 use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
-use crate::encoders::Encoders;
-use crate::network::Network;
 use crate::optimizer::Optimizer;
 use crate::resume::{check_resumable, fingerprint, reopen};
 use crate::run::Run;
 use crate::step::TrainState;
-use crate::{Error, Event, Ranks, Report, Settings, base, data, memory, trainer};
+use crate::{Error, Event, Ranks, Report, Settings, base, data, encoders, load, memory, trainer};
 
 /// How [`train`] ended.
 #[derive(Clone, Debug)]
@@ -55,7 +53,7 @@ pub fn train_model<M: BlockModel>(
 ) -> Result<Outcome, Error> {
     ranks.run(|| {
         let opened = ranks.leader_first(|| open::<M>(settings, resume, ranks, report))?;
-        let (state, run, dataset) = load::<M>(opened, ranks, report)?;
+        let (state, run, dataset) = prepare::<M>(opened, ranks, report)?;
         report(Event::Training {
             run: run.path().to_owned(),
             step: state.progress.step,
@@ -107,7 +105,7 @@ fn open<M: BlockModel>(
     })
 }
 
-fn load<M: BlockModel>(
+fn prepare<M: BlockModel>(
     opened: Opened,
     ranks: &Ranks,
     report: &mut Report,
@@ -119,8 +117,8 @@ fn load<M: BlockModel>(
     } = opened;
     config.check_architecture::<M>()?;
     let compute = ranks.open(&config)?;
-    let encoders = ranks.leader_first(|| Encoders::open(&config, &compute.device, report))?;
-    let tokens = encoders.tokens(config.data.size);
+    let encoders = ranks.leader_first(|| encoders::open(&config, &compute.device, report))?;
+    let tokens = encoders.order(config.data.size)?.positions().len();
     let plan = memory::plan::<M>(&config, tokens, &compute, ranks, report)?;
     let dataset = ranks.leader_first(|| {
         if checkpoint.is_none() {
@@ -151,36 +149,33 @@ fn load<M: BlockModel>(
         true => Work::Train,
         false => Work::TrainWithoutRecomputing,
     };
-    // Weights and moments last, so they stay out of the pool that every step searches.
+    // Weights and moments live for the whole run, so they are allocated outside the pool that each
+    // step searches.
     let _lasting = ExactSizes::begin(&compute.device);
-    let (network, model) = Network::new(config, encoders, (&compute, ranks, work), saved, report)?;
+    let mut pipeline = load::pipeline(&config, encoders, &compute, saved, work, ranks, report)?;
     // A sequence that is too short to split is refused before there is a folder.
-    let sizes = BTreeSet::from_iter(
-        dataset
-            .train
-            .iter()
-            .chain(&dataset.held_out)
-            .map(|it| network.encoders.trained_size(it)),
-    );
+    let clips = dataset.train.iter().chain(&dataset.held_out);
+    let sizes = BTreeSet::from_iter(clips.map(|it| config.trained_size(it)));
     for &size in &sizes {
-        network.view(&network.attention, size, network.config.train.batch)?;
+        pipeline.set_size(size)?;
+        pipeline.view(config.train.batch)?;
     }
-    let config = &network.config;
+    let model = &pipeline.model;
     let optimizer = match checkpoint {
-        Some(checkpoint) => checkpoint.optimizer(config, &model)?,
+        Some(checkpoint) => checkpoint.optimizer(&config, model)?,
         None => {
             let matrices = config.train.optimizer.matrices(&model.trained()?);
             Optimizer::new(&model.local, matrices, config.train.ema > 0.0)
         }
     };
-    let run = claim(run, config, step, ranks, report)?;
+    let run = claim(run, &config, step, ranks, report)?;
     let state = TrainState {
-        network,
-        model,
+        config,
+        pipeline,
         optimizer,
         progress,
         kept_blocks: plan.kept_blocks,
-        // What ranks exchange changes its size from step to step.
+        // Exact sizes would pile up on several ranks, whose messages change size from step to step.
         exact_sizes: ranks.count() == 1 && plan.has_room_for(sizes.len()),
     };
     Ok((state, run, dataset))

@@ -5,22 +5,21 @@ use std::time::Instant;
 use burn::tensor::Tensor;
 use dsv_dit::{BlockModel, flow_loss};
 use dsv_layers::squared_norm;
+use dsv_pipeline::Pipeline;
 
 use crate::backward::{Pass, Sums};
 use crate::checkpoint::Progress;
-use crate::config::Weights;
+use crate::config::{Config, Weights};
 use crate::device::read;
 use crate::loader::Loader;
-use crate::network::Network;
 use crate::optimizer::{Optimizer, Update};
-use crate::ranks::ShardedModel;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
 /// All that a step changes.
 pub(crate) struct TrainState<M> {
-    pub network: Network,
-    pub model: ShardedModel<M>,
+    pub config: Config,
+    pub pipeline: Pipeline<M>,
     pub optimizer: Optimizer,
     pub progress: Progress,
     /// The blocks before these last ones are recomputed.
@@ -48,24 +47,22 @@ impl<M: BlockModel> TrainState<M> {
         ranks: &Ranks,
     ) -> Result<Backward, Error> {
         let started = Instant::now();
-        let network = &mut self.network;
-        let batches = network.config.train.accumulate;
-        let replicas = network.config.parallel.replicas;
-        let watch = Stopwatch::start(self.progress.step + 1, &network.device, ranks);
+        let pipeline = &mut self.pipeline;
+        let batches = self.config.train.accumulate;
+        let replicas = self.config.parallel.replicas;
+        let watch = Stopwatch::start(self.progress.step + 1, pipeline.device(), ranks);
         let mut sums = Sums::default();
         let mut clips = Vec::new();
         let mut compared = Vec::new();
         for index in 0..batches / replicas {
-            let mut batch = loader.next(network)?;
+            let mut batch = loader.next(pipeline)?;
             clips.append(&mut batch.clips);
-            let (size, count) = (batch.size, network.config.train.batch);
-            let order = &network.encoders.orders[&size];
-            network.attention.set_positions(order.positions());
-            let view = network.view(&network.attention, size, count)?;
+            pipeline.set_size(batch.size)?;
+            let view = pipeline.view(self.config.train.batch)?;
             let batch = batch.own(&view);
             watch.lap(|parts| &mut parts.data);
             let observed = view.watched(|block, [q, k, _]: [&_; 3]| {
-                if !network.attention.observes() {
+                if !pipeline.attention.observes() {
                     return view.observe(block, [q, k]);
                 }
                 watch.lap(|parts| &mut parts.forward);
@@ -74,7 +71,7 @@ impl<M: BlockModel> TrainState<M> {
                 Ok(())
             });
             let loss = Pass {
-                model: &self.model,
+                model: &pipeline.model,
                 share: view.share / batches as f32,
                 rope: &view.rope,
                 attention: &observed,
@@ -84,11 +81,11 @@ impl<M: BlockModel> TrainState<M> {
             }
             .run(&batch, &mut sums)?;
             watch.lap(|parts| &mut parts.backward);
-            if index == 0 && network.attention.comparison_due() {
+            if index == 0 && pipeline.attention.comparison_due() {
                 let predicted = watch.guarding(ranks, || {
-                    let dense = network.attention.dense();
-                    let view = network.view(&dense, size, count)?;
-                    Ok::<_, Error>(view.velocity(&self.model, batch.inputs(), |_, _| Ok(()))?)
+                    let dense = pipeline.dense();
+                    let view = dense.view(self.config.train.batch)?;
+                    Ok::<_, Error>(dense.velocity(&view, batch.inputs(), |_, _| Ok(()))?)
                 })?;
                 // The guard averages over the ranks, whose shares of a sequence add up to 1.
                 let ranks = ranks.count() / replicas;
@@ -98,7 +95,7 @@ impl<M: BlockModel> TrainState<M> {
             }
         }
         // Shards were summed over the ranks as they came, and each rank has a part of their norm.
-        let sharded = self.model.sharding.sharers().is_some();
+        let sharded = pipeline.model.sharding.sharers().is_some();
         let (loss, parts) = sums.finish();
         let mut gradients = Vec::new();
         for part in parts {
@@ -110,10 +107,10 @@ impl<M: BlockModel> TrainState<M> {
             false => [ranks.sum(vec![loss])?, vec![norm]].concat(),
         };
         let totals = Tensor::cat([totals, compared].concat(), 0);
-        loader.prefetch(network);
+        loader.prefetch(pipeline);
         let values = read(totals)?;
         if let [_, _, sparse, dense] = values[..] {
-            network.attention.compare(sparse, dense);
+            pipeline.attention.compare(sparse, dense);
         }
         Ok(Backward {
             clips,
@@ -131,12 +128,12 @@ impl<M: BlockModel> TrainState<M> {
         backward: Backward,
         ranks: &Ranks,
     ) -> Result<(Self, Metrics), Error> {
-        let config = &self.network.config.train;
+        let config = &self.config.train;
         let progress = &mut self.progress;
         progress.step += 1;
         let rate = schedule::learning_rate(config, progress.step);
         let skipped = !(backward.loss + backward.norm).is_finite();
-        let attention = &mut self.network.attention;
+        let attention = &mut self.pipeline.attention;
         if skipped {
             progress.skipped += 1;
             progress.skipped_in_a_row += 1;
@@ -148,51 +145,52 @@ impl<M: BlockModel> TrainState<M> {
                 norm: backward.norm,
                 rate,
                 number: progress.step - progress.skipped,
-                dtype: self.network.dtype,
-                shards: self.model.sharding.sharers(),
+                dtype: self.pipeline.dtype,
+                shards: self.pipeline.model.sharding.sharers(),
             };
-            self.model.local = self.optimizer.step(self.model.local, update, config)?;
+            self.pipeline.model.local =
+                self.optimizer
+                    .step(self.pipeline.model.local, update, config)?;
         }
         let watch = backward.watch;
         watch.lap(|parts| &mut parts.optimizer);
-        let ended = match &self.network.context {
+        let ended = match &self.pipeline.context {
             Some(context) => context.end_step(attention)?,
             None => attention.end_step()?,
         };
         watch.lap(|parts| &mut parts.predictor);
-        let metrics = Metrics {
-            step: progress.step,
-            stage: ended.stage.number(),
-            loss: backward.loss,
-            density: ended.density,
-            sparse_blocks: ended.sparse_blocks,
-            seconds: backward.started.elapsed().as_secs_f32(),
-            learning_rate: rate,
-            gradient_norm: backward.norm,
-            skipped,
-            skipped_steps: progress.skipped,
-            predictor_loss: ended.predictor_loss,
-            recall: ended.recall,
-            skill: ended.skill,
-            held_out_loss: None,
-            guard: ended.comparison,
-            parts: watch.parts(),
-            bytes: watch.bytes(ranks)?,
-        };
+        let mut metrics = Metrics::default();
+        metrics.step = progress.step;
+        metrics.stage = ended.stage.number();
+        metrics.loss = backward.loss;
+        metrics.density = ended.density;
+        metrics.sparse_blocks = ended.sparse_blocks;
+        metrics.seconds = backward.started.elapsed().as_secs_f32();
+        metrics.learning_rate = rate;
+        metrics.gradient_norm = backward.norm;
+        metrics.skipped = skipped;
+        metrics.skipped_steps = progress.skipped;
+        metrics.predictor_loss = ended.predictor_loss;
+        metrics.recall = ended.recall;
+        metrics.skill = ended.skill;
+        metrics.guard = ended.comparison;
+        metrics.parts = watch.parts();
+        metrics.bytes = watch.bytes(ranks)?;
         Ok((self, metrics))
     }
 
     /// Whether the step just done is the last, or a multiple of `every`.
     pub fn is_due(&self, every: u64) -> bool {
         let step = self.progress.step;
-        step == self.network.config.train.steps || step.is_multiple_of(every)
+        step == self.config.train.steps || step.is_multiple_of(every)
     }
 
-    /// The model with the weights that are evaluated and sampled.
-    pub fn eval_model(&self) -> ShardedModel<M> {
-        self.model.with_local(match self.network.config.weights {
-            Weights::Ema => self.optimizer.averaged(&self.model.local),
-            Weights::Raw => self.model.local.clone(),
-        })
+    /// The pipeline with the weights that are evaluated and sampled.
+    pub fn eval_pipeline(&self) -> Pipeline<M> {
+        let mut pipeline = self.pipeline.clone();
+        if self.config.weights == Weights::Ema {
+            pipeline.model.local = self.optimizer.averaged(&pipeline.model.local);
+        }
+        pipeline
     }
 }

@@ -48,16 +48,18 @@ impl Stopwatch {
         let Some(device) = &self.device else {
             return;
         };
-        // A device that has failed says so when the loss is read.
+        // A failure of the device is reported when the loss is read.
         let _ = device.sync();
-        let (now, mut parts) = (Instant::now(), self.parts.get());
+        let now = Instant::now();
+        let mut parts = self.parts.get();
         *part(&mut parts) += (now - self.lap_start.replace(now)).as_secs_f32();
         self.parts.set(parts);
     }
 
     /// Counts the time and the bytes of `work` as the guard's.
     pub fn guarding<T>(&self, ranks: &Ranks, work: impl FnOnce() -> T) -> T {
-        let (before, result) = (sent(ranks), work());
+        let before = sent(ranks);
+        let result = work();
         self.guard.set(sent(ranks) - before);
         self.lap(|parts| &mut parts.guard);
         result

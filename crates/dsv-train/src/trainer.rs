@@ -10,8 +10,8 @@ use dsv_data::{Dataset, Example};
 use dsv_dit::BlockModel;
 
 use crate::checkpointer::Checkpointer;
+use crate::gallery::Gallery;
 use crate::loader::Loader;
-use crate::record::Gallery;
 use crate::run::Run;
 use crate::step::TrainState;
 use crate::{Error, Event, Metrics, Ranks, Report, eval};
@@ -29,21 +29,25 @@ pub(crate) fn train(
     stop: &AtomicBool,
     report: &mut Report,
 ) -> Result<(u64, bool), Error> {
-    let config = state.network.config.clone();
-    let encoders = Arc::clone(&state.network.encoders);
-    let replica = state.network.context.as_ref().map_or(0, Context::replica);
+    let config = state.config.clone();
+    let encoders = Arc::clone(&state.pipeline.encoders);
+    let replica = state
+        .pipeline
+        .context
+        .as_deref()
+        .map_or(0, Context::replica);
     let total = config.train.steps;
     let steps = state.progress.step + 1..=total;
     let mut checkpointer = Checkpointer::open(run, &state, ranks)?;
     let gallery = Gallery::new(run, dataset, ranks);
     thread::scope(|scope| {
         let clips = &dataset.train;
-        let place = (replica, state.network.device.clone());
+        let place = (replica, state.pipeline.device().clone());
         let mut loader = Loader::spawn(scope, clips, &encoders, &config, place, steps.clone());
         for step in steps {
             let exact_sizes = state
                 .exact_sizes
-                .then(|| ExactSizes::begin(&state.network.device));
+                .then(|| ExactSizes::begin(state.pipeline.device()));
             let mut backward = match state.forward_backward(&mut loader, ranks) {
                 Err(error @ Error::Data(_)) => Err(checkpointer.save_and_fail(&state, error)),
                 result => result,
@@ -89,11 +93,10 @@ fn validate(
     clips: &[Example],
     metrics: &mut Metrics,
 ) -> Result<(), Error> {
-    let network = &state.network;
-    let due = metrics.step == 1 || state.is_due(network.config.train.eval_every);
+    let due = metrics.step == 1 || state.is_due(state.config.train.eval_every);
     if due && !clips.is_empty() {
-        let weights = (network, &state.eval_model());
-        let loss = eval::held_out_loss(weights, &network.attention, clips, |_, _, _| Ok(()))?;
+        let pipeline = state.eval_pipeline();
+        let loss = eval::held_out_loss(pipeline, &state.config, clips, |_, _, _| Ok(()))?;
         metrics.held_out_loss = Some(loss);
     }
     Ok(())

@@ -13,6 +13,7 @@ const MAX_HEADER: u64 = 100_000_000;
 
 /// Why a file is no [`Container`]. The caller knows its name, and what to do about it.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Flaw {
     /// A checkout without Git LFS has a line of text in its place.
     #[error("this is a Git LFS pointer, not the weights; run `git lfs pull`")]

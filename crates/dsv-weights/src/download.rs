@@ -83,7 +83,7 @@ impl Download<'_> {
                 response.header("location"),
             ) {
                 (Some(commit), _) if is_commit(commit) => return Ok(Some(commit.to_owned())),
-                // A model that was renamed.
+                // The hub redirects the old name of a model that was renamed.
                 (None, Some(path)) if path.starts_with('/') => {
                     let origin: Vec<_> = url.split('/').take(3).collect();
                     url = origin.join("/") + path;
@@ -150,7 +150,7 @@ impl Download<'_> {
             request = request.set("Range", &format!("bytes={done}-"));
         }
         let response = match request.call() {
-            // Nothing lies past what is here: the last run stopped just before the rename.
+            // The partial file is complete: the last download stopped just before renaming it.
             Err(ureq::Error::Status(416, _)) if done > 0 => return Ok(()),
             answer => answer.map_err(|error| self.refusal(error))?,
         };

@@ -27,7 +27,6 @@ mod shard;
 mod weights;
 mod write;
 
-#[doc(hidden)]
 pub use container::{Container, Flaw};
 pub use error::Error;
 pub use hub::{Hub, Progress};

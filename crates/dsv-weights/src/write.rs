@@ -132,7 +132,8 @@ impl FolderWriter {
         };
         // A shard's final name holds the number of shards, which is known only at the end.
         let draft = |shard: usize| named(&format!("-{shard}"));
-        let (mut shard_of, mut pending) = (BTreeMap::new(), Vec::new());
+        let mut shard_of = BTreeMap::new();
+        let mut pending = Vec::new();
         let (mut last, mut held, mut total) = (1, 0, 0);
         for (name, Array { shape, values }) in tensors {
             let (dtype, bytes) = precision.store(&values);

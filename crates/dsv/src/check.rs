@@ -9,7 +9,8 @@ use serde_json::json;
 /// Lists what was skipped even when nothing is left, which is when the reasons matter most.
 pub fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Result<()> {
     let mut out = std::io::BufWriter::new(stdout());
-    let (mut skipped, mut written) = (0_u64, Ok(()));
+    let mut skipped = 0_u64;
+    let mut written = Ok(());
     // Skips are written as they come: a partial copy of WebVid has millions.
     let found = dsv_train::check(settings, &mut |event| {
         let Event::Data(dsv_data::Event::Skipped { id, reason, .. }) = &event else {

@@ -90,10 +90,8 @@ pub fn run(command: Command, level: LevelFilter) -> Result<ExitCode> {
             stdout().write_all(&script)?;
         }
         Command::Plan { planning, json } => {
-            let (sizes, profile) = (
-                [planning.tokens, planning.gpus],
-                planning.profile.as_deref(),
-            );
+            let sizes = [planning.tokens, planning.gpus];
+            let profile = planning.profile.as_deref();
             let plan = dsv_train::plan(&planning.settings()?, sizes, profile, report)?;
             match json {
                 true => print(ranks, serde_json::to_string(&plan)?)?,
@@ -134,7 +132,9 @@ fn print(ranks: &Ranks, result: impl Display) -> Result<()> {
 }
 
 fn sample(sampling: &Sampling, ranks: &Ranks, report: &mut dsv_train::Report) -> Result<()> {
-    let (run, out, settings) = (&sampling.trained.run, &sampling.out, sampling.settings()?);
+    let run = &sampling.trained.run;
+    let out = &sampling.out;
+    let settings = sampling.settings()?;
     if let Some(prompts) = &sampling.prompts {
         let mut takes = Takes::default();
         (takes.count, takes.gif) = (sampling.takes.unwrap_or(1), sampling.gif);

@@ -81,7 +81,7 @@ impl Console {
         if self.is_verbose() {
             return self.line(&format!("skipped {id}: {reason}"));
         }
-        // Rows without a file are the everyday case, so only their count is shown.
+        // Rows without a file are common, so only their count is shown.
         if matches!(reason, ClipError::NoFile(_)) {
             return;
         }

@@ -16,10 +16,14 @@ use std::sync::Once;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
-        // Without a desktop session, Mesa's device-selection layer prints Wayland errors.
+    let unset = |name| std::env::var_os(name).is_none();
+    // Without a desktop session, Mesa's device-selection layer prints Wayland errors.
+    let mesa = unset("XDG_RUNTIME_DIR").then_some(("NODEVICE_SELECT", "1"));
+    let loopback = unset("NCCL_SOCKET_IFNAME") && dsv_train::Ranks::on_one_host();
+    let nccl = loopback.then_some(("NCCL_SOCKET_IFNAME", "lo"));
+    for (name, value) in mesa.into_iter().chain(nccl) {
         // SAFETY: no other thread exists yet to read the environment.
-        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+        unsafe { std::env::set_var(name, value) };
     }
     let cli = args::Cli::parse();
     let level = cli.log_level();
@@ -33,7 +37,7 @@ fn main() -> ExitCode {
 /// Reports the error that ends the program, once.
 fn complain(error: &anyhow::Error) {
     static ONCE: Once = Once::new();
-    // A reader such as `head` that has seen enough is no fault to report.
+    // A pipe that a reader such as `head` has closed is not reported.
     let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if !error.downcast_ref().is_some_and(closed) && !ranks::leaves_to_rank_0(error) {
         ONCE.call_once(|| tracing::error!("error: {error}"));

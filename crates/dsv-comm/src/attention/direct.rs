@@ -42,16 +42,19 @@ pub(super) fn attend(
     selection: Option<Selection>,
     chunks: usize,
 ) -> Result<Pass, Error> {
-    let (peers, keys) = (Peers::new(sp_group, &q), Tensor::cat(vec![k, v], 3));
+    let peers = Peers::new(sp_group, &q);
+    let keys = Tensor::cat(vec![k, v], 3);
     let lists = selection.map(|it| Lists::read(&it, &q)).transpose()?;
     let mut chunks = peers.chunks(lists.as_ref(), keys.dims(), chunks)?;
-    let (own, all) = ([peers.sp_group.group.rank()], 0..q.dims()[1]);
+    let own = [peers.sp_group.group.rank()];
+    let all = 0..q.dims()[1];
     let local = lists.map(|lists| lists.among(all, &peers.sp_group.placement, &own));
     let local = local.transpose()?;
 
     let mut arriving = Vec::new();
     for chunk in &chunks {
-        let (keys, mut means) = (chunk.of(&keys), None);
+        let keys = chunk.of(&keys);
+        let mut means = None;
         let parcels = chunk
             .outgoing
             .iter()
@@ -64,7 +67,8 @@ pub(super) fn attend(
     let (mut outputs, mut sums) = (Vec::new(), Vec::new());
     for (chunk, arriving) in chunks.iter_mut().zip(arriving) {
         chunk.received = peers.receive(arriving)?;
-        let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
+        let queries = chunk.of(&q);
+        let keys = chunk.keys(&peers.form);
         let far = peers
             .beside(|| attend_part(BesideTransfers, queries, keys, chunk.selection.as_ref()))?;
         let merged = merge(of_heads(&near, &chunk.heads), far);
@@ -77,8 +81,10 @@ pub(super) fn attend(
     let pullback = move |gradient: Tensor<4>| {
         let (mut far_queries, mut returning) = (Vec::new(), Vec::new());
         for chunk in &chunks {
-            let (queries, keys) = (chunk.of(&q), chunk.keys(&peers.form));
-            let (whole, gradient) = (of_heads(&whole, &chunk.heads), chunk.of(&gradient));
+            let queries = chunk.of(&q);
+            let keys = chunk.keys(&peers.form);
+            let whole = of_heads(&whole, &chunk.heads);
+            let gradient = chunk.of(&gradient);
             let (of_queries, of_keys) = peers.beside(|| {
                 part_gradients(
                     BesideTransfers,
@@ -165,10 +171,8 @@ impl Peers {
         let SpGroup {
             group, placement, ..
         } = &self.sp_group;
-        let (unions, unit) = (
-            lists.unions(placement.tokens()),
-            lists.pattern.unit().keys(),
-        );
+        let unions = lists.unions(placement.tokens());
+        let unit = lists.pattern.unit().keys();
         let of_owner = |owner: usize| -> Vec<bool> {
             let held = placement.held(owner, unit);
             let lines = unions.iter();
@@ -196,7 +200,8 @@ impl Peers {
         count: usize,
     ) -> Result<Vec<Chunk>, Error> {
         let demands = lists.map(|lists| self.swap_demands(lists)).transpose()?;
-        let (placement, count) = (&self.sp_group.placement, count.min(all_heads));
+        let placement = &self.sp_group.placement;
+        let count = count.min(all_heads);
         let chunk = |index: usize| {
             let start = |index: usize| (all_heads * index).div_ceil(count);
             let heads = start(index)..start(index + 1);

@@ -45,7 +45,8 @@ pub fn attention(
             let Some(selection) = selection else {
                 return Ok(None);
             };
-            let (pattern, lists) = (selection.pattern(), selection.to_lists()?);
+            let pattern = selection.pattern();
+            let lists = selection.to_lists()?;
             let groups = pattern.groups(placement.tokens());
             grain(pattern).check(placement.span())?;
             if lists.len() != batch * all_heads * groups {
@@ -85,11 +86,10 @@ pub(crate) fn attend(
 ) -> Result<Tensor<4>, Error> {
     check(group, placement, &inputs.each_ref())?;
     plan.check(group.ranks(), inputs[0].dims()[1])?;
-    let (strategy, (_, sp_group)) = (plan.strategy, plan.strategy.place(group.rank()));
-    let (hp_group, heads) = (
-        HpGroup::new(group, placement, plan, &inputs[0])?,
-        &plan.heads[sp_group],
-    );
+    let strategy = plan.strategy;
+    let (_, sp_group) = plan.strategy.place(group.rank());
+    let hp_group = HpGroup::new(group, placement, plan, &inputs[0])?;
+    let heads = &plan.heads[sp_group];
     let sp_group = SpGroup {
         group: group.subgroup(&strategy.sp_group(sp_group))?,
         placement: placement.among_hp_groups(strategy),
@@ -125,8 +125,10 @@ pub(crate) fn check(
     placement: &Placement,
     tensors: &[&Tensor<4>],
 ) -> Result<(), Error> {
-    let (rank, first) = (group.rank(), tensors[0]);
-    let (shape, held) = (first.dims(), placement.count(rank));
+    let rank = group.rank();
+    let first = tensors[0];
+    let shape = first.dims();
+    let held = placement.count(rank);
     let alike = |x: &&Tensor<4>| x.dims() == shape && x.dtype() == first.dtype();
     if placement.ranks() != group.ranks() {
         return Err(Error::Invalid(format!(

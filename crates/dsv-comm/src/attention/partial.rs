@@ -56,7 +56,8 @@ impl Lists {
             renamed[old] = Some(new);
         }
         let keys = owners.iter().map(|&owner| placement.count(owner)).sum();
-        let (sizes, groups) = ([batch, heads.len(), queries, keys], pattern.groups(queries));
+        let sizes = [batch, heads.len(), queries, keys];
+        let groups = pattern.groups(queries);
         let list = |item: usize, head: usize, group: usize| {
             let list = &self.lists[(item * all_heads + heads.start + head) * groups + group];
             list.iter().filter_map(|&unit| renamed[unit]).collect()
@@ -90,7 +91,8 @@ pub(super) fn part_gradients(
 }
 
 pub(super) fn of_heads(attended: &Attended, heads: &Range<usize>) -> Attended {
-    let (first, count) = (heads.start, heads.len());
+    let first = heads.start;
+    let count = heads.len();
     Attended::new(
         attended.output.clone().narrow(1, first, count),
         attended.log_sum_exp.clone().narrow(1, first, count),
@@ -99,7 +101,7 @@ pub(super) fn of_heads(attended: &Attended, heads: &Range<usize>) -> Attended {
 
 /// The result over the keys of both, in f32: each output weighs as much as its sum of exponentials.
 pub(super) fn merge(a: Attended, b: Attended) -> Attended {
-    // The floors keep a query that has no key at zero, where it would be NaN.
+    // The clamps give a query with no key an output of zero instead of NaN.
     let largest = a.log_sum_exp.clone().max_pair(b.log_sum_exp.clone());
     let largest = largest.clamp_min(-1e30);
     let weights = [a.log_sum_exp, b.log_sum_exp].map(|it| (it - largest.clone()).exp());

@@ -16,7 +16,8 @@ pub(super) fn attend(
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
 ) -> Result<Pass, Error> {
-    let (ring, keys) = (Ring(sp_group), Tensor::cat(vec![k, v], 3));
+    let ring = Ring(sp_group);
+    let keys = Tensor::cat(vec![k, v], 3);
     let lists = selection.map(|it| Lists::read(&it, &q)).transpose()?;
     let of_step = |step| {
         let among = |it: &Lists| it.among(0..q.dims()[1], &ring.0.placement, &[ring.owner(step)]);
@@ -38,9 +39,11 @@ pub(super) fn attend(
 
     let pullback = move |gradient: Tensor<4>| {
         let mut of_queries = Tensor::zeros(q.dims(), (&q.device(), DType::F32));
-        let (mut of_own_keys, mut following) = (Vec::new(), None);
+        let mut of_own_keys = Vec::new();
+        let mut following = None;
         ring.go_round(keys.clone(), |step, held, occupancy| {
-            let (selection, gradient) = (selections[step].as_ref(), gradient.clone());
+            let selection = selections[step].as_ref();
+            let gradient = gradient.clone();
             let (part, of_held) = part_gradients(
                 occupancy,
                 q.clone(),

@@ -5,12 +5,11 @@
 //! need not know of ranks. Each of those places then gets the same gradient, and one goes back.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use dsv_common::TAIL_RUN;
 use dsv_kernels::{Pattern, Summary};
 
 use crate::Error;
 use crate::tensors::{Form, concatenate, divide, indices};
-
-const RUN: usize = 64;
 
 /// The rows that were asked for, and the stand-ins: each `[rows, 2 * head_dim]`.
 pub(super) type Parcel = [Option<Tensor<2>>; 2];
@@ -42,14 +41,19 @@ impl Route {
 
     /// `wanted` has a flag for each of the owner's units, for each head of each batch item.
     pub fn new(shape: [usize; 4], wanted: &[&[bool]], pattern: Pattern, device: &Device) -> Self {
-        let ([batch, heads, tokens, _], unit) = (shape, pattern.unit().keys());
-        // The host works on cells, whose rows all share one fate, and the device expands them.
-        let cell = unit.min(RUN);
-        let (cells, whole) = (tokens.div_ceil(cell), tokens / cell);
+        let [batch, heads, tokens, _] = shape;
+        let unit = pattern.unit().keys();
+        // The rows of a cell are all sent or all left out, so the host lists cells and the device
+        // expands them to rows.
+        let cell = unit.min(TAIL_RUN);
+        let cells = tokens.div_ceil(cell);
+        let whole = tokens / cell;
         let row = |line: usize, index: usize| (line * tokens + index * cell) as i32;
         // For each cell: its first row's place in the parcel, and 1 if the others follow that.
         let mut places = vec![[-1, 0]; wanted.len() * cells];
-        let (mut firsts, mut short_rows, mut next) = (Vec::new(), Vec::new(), 0);
+        let mut firsts = Vec::new();
+        let mut short_rows = Vec::new();
+        let mut next = 0;
         // Whole cells come first in the parcel, then each line's short one.
         for (part, len) in [(0..whole, cell), (whole..cells, tokens % cell)] {
             for (line, wanted) in wanted.iter().enumerate() {
@@ -67,12 +71,17 @@ impl Route {
         let (mut replaced, mut runs) = (Vec::new(), Vec::new());
         let mut weights = (pattern.tail() && cell == 1).then(|| vec![0.0_f32; places.len()]);
         let lines = places.chunks_mut(cells).filter(|_| pattern.tail());
-        for (run, places) in lines.flat_map(|it| it.chunks_mut(RUN / cell)).enumerate() {
+        for (run, places) in lines
+            .flat_map(|it| it.chunks_mut(TAIL_RUN / cell))
+            .enumerate()
+        {
             let Some(first) = places.iter().position(|place| place[0] < 0) else {
                 continue;
             };
-            let (line, start) = (run / tokens.div_ceil(RUN), run % tokens.div_ceil(RUN));
-            let (start, left) = (start * RUN / cell, places.iter().filter(|it| it[0] < 0));
+            let line = run / tokens.div_ceil(TAIL_RUN);
+            let start = run % tokens.div_ceil(TAIL_RUN);
+            let start = start * TAIL_RUN / cell;
+            let left = places.iter().filter(|it| it[0] < 0);
             let weight = places.len() as f32 / left.count() as f32;
             for (at, place) in places.iter_mut().enumerate().filter(|(_, it)| it[0] < 0) {
                 place[0] = next;
@@ -176,6 +185,6 @@ fn take(x: &Tensor<4>, rows: &Option<Tensor<1, Int>>) -> Option<Tensor<2>> {
 }
 
 fn run_means(keys: Tensor<4>) -> Result<Tensor<4>, Error> {
-    let [k, v] = divide(keys, 3).map(|x| Summary::means(&x, RUN));
+    let [k, v] = divide(keys, 3).map(|x| Summary::means(&x, TAIL_RUN));
     Ok(Tensor::cat(vec![k?.rows(), v?.rows()], 3))
 }

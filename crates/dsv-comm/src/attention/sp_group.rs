@@ -20,7 +20,8 @@ impl SpGroup {
     /// `x` has a row on its third axis for each `run` of this rank's tokens. Returns all rows, in
     /// the sequence's order.
     pub fn gather(&self, kind: Kind, x: Tensor<4>, run: usize) -> Result<Tensor<4>, Error> {
-        let (shape, placement) = (x.dims(), &self.placement);
+        let shape = x.dims();
+        let placement = &self.placement;
         let of_rank = |rank| resized(shape, 2, placement.count(rank).div_ceil(run));
         let parts = self.group.gather(kind, x, of_rank)?;
         Ok(permute(Tensor::cat(parts, 2), 2, &self.order(run)))
@@ -49,7 +50,9 @@ pub(super) fn sequence_order(placement: &Placement, ranks: &[usize], run: usize)
         next[rank] = Some(rows);
         rows += placement.count(rank).div_ceil(run);
     }
-    let (tokens, span, mut order) = (placement.tokens(), placement.span(), Vec::new());
+    let tokens = placement.tokens();
+    let span = placement.span();
+    let mut order = Vec::new();
     for first in (0..tokens).step_by(span) {
         if let Some(row) = &mut next[placement.owner(first)] {
             let len = span.min(tokens - first).div_ceil(run);

@@ -14,7 +14,9 @@ const TOKENS: usize = 2100;
 fn tokens(seed: u64) -> Tensor<4> {
     let (topics, noise) = (Key::new(0, "topics"), Key::new(seed, "noise"));
     let value = |at: usize| {
-        let (head, token, column) = (at / 16 / TOKENS, at / 16 % TOKENS, at % 16);
+        let head = at / 16 / TOKENS;
+        let token = at / 16 % TOKENS;
+        let column = at % 16;
         let topic = topics
             .with(head as u64)
             .normal((token / 64 * 16 + column) as u64);
@@ -54,7 +56,8 @@ fn run(world: World) -> Vec<f32> {
         .map(|at| [at / 225, at / 15 % 15, at % 15])
         .collect();
     let context = Context::new(&world, Model::new(1, HEADS, 16, 32), Default::default()).unwrap();
-    let (mut attention, mut found) = (module(), Vec::new());
+    let mut attention = module();
+    let mut found = Vec::new();
     for _ in 0..2 {
         let split = context.split(&attention, &positions, 1).unwrap();
         let own: Vec<i32> = split.tokens().iter().map(|&it| it as i32).collect();

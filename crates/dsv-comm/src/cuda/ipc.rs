@@ -30,7 +30,8 @@ pub(super) fn connect(
     }
     let handles = all.swap_bytes(Kind::Control, handles)?;
     let pipes = own.into_iter().map(|(peer, own)| {
-        let (theirs, mailbox) = (Engine::open(all, context, &handles[peer])?, all.mailbox());
+        let theirs = Engine::open(all, context, &handles[peer])?;
+        let mailbox = all.mailbox();
         let to = Pipe::producer(mailbox.clone(), peer, own.window, own);
         Ok((
             peer,

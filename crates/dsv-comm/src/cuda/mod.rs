@@ -44,9 +44,11 @@ pub enum CudaTransport {
 
 impl World {
     /// Sends tensors from GPU to GPU from now on. All ranks call it, each a process with its CUDA
-    /// `device`. It may set NCCL's environment variables, so call it while no other thread runs
-    /// foreign code. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
+    /// `device`. End with a [`barrier`](crate::Group::barrier), since leaving cuts off
     /// what NCCL still has to deliver.
+    ///
+    /// Ranks that share a GPU each need an `NCCL_HOSTID` of their own, which [`spawn`](Self::spawn)
+    /// gives them. Without one, tensors go on travelling through host memory.
     pub fn use_cuda(&self, device: &Device, transport: CudaTransport) -> Result<(), Error> {
         self.agree(&format!("transport = {transport:?}"))?;
         let open = || {
@@ -55,15 +57,19 @@ impl World {
                 return Err(Error::Invalid("NCCL needs a CUDA device".into()));
             };
             let context = CudaContext::new(gpu.index).map_err(failed("opening the GPU"))?;
-            sharing::configure_nccl(self, &device)?;
+            if !self.suits_nccl(&device)? {
+                return Ok(None);
+            }
             let nccl = Arc::new(Nccl::new(self, &context)?);
             let pipes = match transport {
                 CudaTransport::Nccl => BTreeMap::new(),
                 CudaTransport::CopyEngine => ipc::connect(self, &context)?,
             };
-            Ok(Cuda { nccl, pipes })
+            Ok(Some(Cuda { nccl, pipes }))
         };
-        *self.transport() = Box::new(open().inspect_err(|error| self.abort(error))?);
+        if let Some(cuda) = open().inspect_err(|error| self.abort(error))? {
+            *self.transport() = Box::new(cuda);
+        }
         Ok(())
     }
 }
@@ -109,7 +115,8 @@ impl Transport for Cuda {
             Kind::KeyGradients,
             Kind::TailGradients,
         ];
-        let (mut copies, mut rest) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let mut copies = Vec::new();
+        let mut rest = [Vec::new(), Vec::new()];
         for (peer, side, buffer) in buffers {
             match self.pipes.get(&peer).filter(|_| keys.contains(&kind)) {
                 Some(pipes) => copies.push(pipes[side].submit(kind as u8, buffer)),

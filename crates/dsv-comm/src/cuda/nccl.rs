@@ -52,7 +52,9 @@ impl Nccl {
         }
         let bytes = all.broadcast_bytes(&id.internal.map(|byte| byte as u8))?;
         (id.internal.iter_mut().zip(bytes)).for_each(|(to, byte)| *to = byte as _);
-        let (mut raw, ranks, rank) = (std::ptr::null_mut(), all.ranks() as _, all.rank() as _);
+        let mut raw = std::ptr::null_mut();
+        let ranks = all.ranks() as _;
+        let rank = all.rank() as _;
         // SAFETY: `raw` is writable, and making the stream bound the GPU's context to this thread.
         unsafe { result::comm_init_rank(&mut raw, ranks, id, rank) }
             .map_err(failed("joining NCCL (set NCCL_DEBUG=WARN for its reason)"))?;
@@ -83,10 +85,8 @@ impl Nccl {
                 "NCCL was aborted by an earlier failure".into(),
             ));
         };
-        let (stream, bytes) = (
-            self.stream.cu_stream().cast(),
-            sys::ncclDataType_t::ncclUint8,
-        );
+        let stream = self.stream.cu_stream().cast();
+        let bytes = sys::ncclDataType_t::ncclUint8;
         let context = self.stream.context();
         context
             .bind_to_thread()
@@ -122,7 +122,8 @@ pub(super) struct Flight {
 impl Flight {
     /// Polls, since NCCL itself would wait for a dead peer for ever.
     pub fn wait(mut self) -> Result<(), Error> {
-        let (mailbox, started) = (&self.nccl.mailbox, Instant::now());
+        let mailbox = &self.nccl.mailbox;
+        let started = Instant::now();
         // A peer that has finished may leave while its last bytes are on their way.
         let mut left_at = None;
         while !self.is_done()? {

@@ -1,4 +1,7 @@
-//! Which ranks share a host or a GPU, and what NCCL must be told about that.
+//! Which ranks share a host or a GPU.
+
+use std::collections::BTreeSet;
+use std::env;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
@@ -15,42 +18,31 @@ pub(super) fn host() -> Vec<u8> {
 impl Group {
     /// How many ranks, with this one, compute on the same `device`. All ranks call it.
     pub fn sharers(&self, device: &Device) -> Result<usize, Error> {
-        let mut name = host();
-        let device = device.clone().without_autodiff();
-        if let DispatchDevice::Cube(cubecl::Device::Cuda(gpu)) = device.as_dispatch() {
-            let uuid = CudaContext::new(gpu.index).and_then(|context| context.uuid());
-            name.extend(
-                uuid.map_err(failed("identifying the GPU"))?
-                    .bytes
-                    .map(|it| it as u8),
-            );
-        }
-        self.count_equal(&name)
+        let own = identity(device)?;
+        let all = self.all_gather_bytes(&own)?;
+        Ok(all.iter().filter(|theirs| **theirs == own).count())
     }
 
-    fn count_equal(&self, own: &[u8]) -> Result<usize, Error> {
-        let all = self.all_gather_bytes(own)?;
-        Ok(all.iter().filter(|theirs| *theirs == own).count())
+    /// NCCL refuses two ranks on one GPU, unless `NCCL_HOSTID` tells them apart.
+    pub(super) fn suits_nccl(&self, device: &Device) -> Result<bool, Error> {
+        let mut name = identity(device)?;
+        name.extend(env::var("NCCL_HOSTID").unwrap_or_default().bytes());
+        let all = self.all_gather_bytes(&name)?;
+        Ok(BTreeSet::from_iter(&all).len() == all.len())
     }
 }
 
-/// Keeps a run on one host on loopback. NCCL refuses two ranks on one GPU, unless it takes them for
-/// different hosts. Variables that the user has set stay as they are.
-pub(super) fn configure_nccl(all: &Group, device: &Device) -> Result<(), Error> {
-    let mut variables = Vec::new();
-    if all.count_equal(&host())? == all.ranks() {
-        variables.push(("NCCL_SOCKET_IFNAME", "lo".to_owned()));
+/// Differs between any two GPUs, and for other devices between hosts.
+fn identity(device: &Device) -> Result<Vec<u8>, Error> {
+    let mut name = host();
+    let device = device.clone().without_autodiff();
+    if let DispatchDevice::Cube(cubecl::Device::Cuda(gpu)) = device.as_dispatch() {
+        let uuid = CudaContext::new(gpu.index).and_then(|context| context.uuid());
+        name.extend(
+            uuid.map_err(failed("identifying the GPU"))?
+                .bytes
+                .map(|it| it as u8),
+        );
     }
-    if all.sharers(device)? > 1 {
-        variables.push(("NCCL_HOSTID", format!("dsv-rank-{}", all.rank())));
-        variables.push(("NCCL_IB_DISABLE", "1".to_owned()));
-    }
-    for (name, value) in variables {
-        if std::env::var_os(name).is_none() {
-            // SAFETY: NCCL takes these settings in no other way. Rust's readers of the environment
-            // hold its lock, and `use_cuda` asks that no foreign code is reading it meanwhile.
-            unsafe { std::env::set_var(name, value) };
-        }
-    }
-    Ok(())
+    Ok(name)
 }

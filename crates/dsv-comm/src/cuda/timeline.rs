@@ -46,7 +46,8 @@ impl Group {
     /// The copy engine's transfers, and the attention of direct routing, that `work` caused here.
     #[doc(hidden)]
     pub fn record_timeline<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<Span>), Error> {
-        let (timeline, start) = (self.timeline(), Instant::now());
+        let timeline = self.timeline();
+        let start = Instant::now();
         *timeline.pending() = Some(Vec::new());
         let result = work();
         let pending = timeline.pending().take().unwrap_or_default();
@@ -107,9 +108,12 @@ impl Timeline {
             return enqueue().and_then(|()| stream.synchronize());
         }
         let mark = || -> Result<CudaEvent, _> { stream.record_event(Some(CU_EVENT_DEFAULT)) };
-        let (before, (), after) = (mark()?, enqueue()?, mark()?);
+        let before = mark()?;
+        let () = enqueue()?;
+        let after = mark()?;
         after.synchronize()?;
-        let (end, length) = (Instant::now(), f64::from(before.elapsed_ms(&after)?));
+        let end = Instant::now();
+        let length = f64::from(before.elapsed_ms(&after)?);
         self.add(move |start| {
             let end = ms(end - start);
             Ok(Span {

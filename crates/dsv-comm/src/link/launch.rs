@@ -121,7 +121,9 @@ impl Launch {
 
 /// The first name of a Slurm list such as `rack[1-2]-gpu[03,07],spare`.
 fn first_node(list: &str) -> String {
-    let (mut name, mut inside, mut skipping) = (String::new(), false, false);
+    let mut name = String::new();
+    let mut inside = false;
+    let mut skipping = false;
     for character in list.chars() {
         match character {
             '[' => inside = true,

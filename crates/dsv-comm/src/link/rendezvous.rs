@@ -56,7 +56,8 @@ pub(crate) fn host(
     let mut streams: Streams = (0..launch.ranks).map(|_| None).collect();
     let welcome = admit(launch, listener, &mut streams, limit, check);
     for stream in streams.iter().flatten() {
-        // A rank that has died since its greeting is named when the streams are served.
+        // A write to a rank that has died is ignored here, and reported once the streams are
+        // served.
         let _ = say(stream, &welcome);
     }
     welcome.map(|_| streams).map_err(Error::Start)
@@ -64,7 +65,8 @@ pub(crate) fn host(
 
 /// The part of every other rank.
 pub(crate) fn join(launch: &Launch, limit: Duration) -> Result<Streams, Error> {
-    let (host, port) = (launch.host.as_deref().unwrap_or("127.0.0.1"), launch.port);
+    let host = launch.host.as_deref().unwrap_or("127.0.0.1");
+    let port = launch.port;
     let unreached = |error: io::Error| {
         Error::Start(format!(
             "rank {} did not meet rank 0 at {host}:{port} within {limit:?}: {error}",
@@ -106,7 +108,8 @@ fn admit(
     limit: Duration,
     mut check: impl FnMut() -> Result<(), String>,
 ) -> Welcome {
-    let (started, mut addresses) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut addresses = Vec::new();
     listener
         .set_nonblocking(true)
         .map_err(|it| it.to_string())?;
@@ -157,7 +160,7 @@ fn reach(host: &str, port: u16, limit: Duration) -> io::Result<TcpStream> {
     let address = address.ok_or_else(|| io::Error::other("the host has no IPv4 address"))?;
     let started = Instant::now();
     loop {
-        // A socket that is given the port it calls connects to itself.
+        // If the system picks the target's port as the local one, the socket connects to itself.
         let attempt = TcpStream::connect_timeout(&address, GREETING_TIME).and_then(|stream| {
             let to_itself = stream.local_addr()? == address;
             (!to_itself)

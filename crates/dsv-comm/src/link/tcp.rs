@@ -26,7 +26,8 @@ pub(crate) fn serve(
     timeouts: Timeouts,
 ) -> io::Result<(Arc<Mailbox>, Vec<JoinHandle<()>>)> {
     let (outboxes, queues): (Vec<_>, Vec<_>) = streams.iter().map(|_| channel()).unzip();
-    let (mailbox, mut threads) = (Arc::new(Mailbox::new(rank, outboxes, timeouts)), Vec::new());
+    let mailbox = Arc::new(Mailbox::new(rank, outboxes, timeouts));
+    let mut threads = Vec::new();
     for (peer, (stream, queue)) in streams.into_iter().zip(queues).enumerate() {
         let Some(stream) = stream.map(Arc::new) else {
             continue;

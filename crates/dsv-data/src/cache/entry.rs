@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{Error, write_atomically};
+use crate::Error;
 
 /// What an entry holds.
 pub(crate) struct Kind {
@@ -77,7 +77,8 @@ impl Kind {
         let file = TensorView::new(self.dtype, shape.to_vec(), &bytes)
             .and_then(|view| safetensors::serialize([(self.name, view)], Some(metadata)))
             .map_err(|error| Error::Encoder(error.to_string()))?;
-        write_atomically(path, |partial| fs::write(partial, file))
+        dsv_common::write_atomically(path, |partial| fs::write(partial, file))
+            .map_err(|error| Error::file(path, error.to_string()))
     }
 
     pub fn read(&self, path: &Path) -> Result<Vec<f32>, Error> {

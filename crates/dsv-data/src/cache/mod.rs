@@ -99,10 +99,8 @@ impl Cache {
         if clip.content_hash(sizes[0])? != content {
             return Err(ClipError::undecodable("the file changed while it was read"));
         }
-        let (size, latent) = (
-            video.size(),
-            encoder.encode_video(&video).map_err(Error::Encoder)?,
-        );
+        let size = video.size();
+        let latent = encoder.encode_video(&video).map_err(Error::Encoder)?;
         LATENT.write(&path(size), &latent, &shape(size)?, encoder.video_id())?;
         encoded.fetch_add(1, Ordering::Relaxed);
         Ok((size, path(size)))
@@ -110,7 +108,8 @@ impl Cache {
 
     /// Encodes a caption or a prompt, unless the cache has it.
     pub fn keep_text(&self, text: &str, encoder: &dyn Encoder) -> Result<(), Error> {
-        let (path, [_, dim]) = (self.text_path(text, encoder), encoder.text_shape());
+        let path = self.text_path(text, encoder);
+        let [_, dim] = encoder.text_shape();
         if TEXT.read(&path).is_ok() {
             return Ok(());
         }

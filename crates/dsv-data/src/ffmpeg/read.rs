@@ -44,7 +44,8 @@ fn read(
         .arg(url)
         .args(args);
 
-    let (mut bytes, scratch) = (Vec::new(), std::env::temp_dir());
+    let mut bytes = Vec::new();
+    let scratch = std::env::temp_dir();
     let unusable =
         |error: io::Error| Error::file(&scratch, format!("cannot hold decoded frames: {error}"));
     let mut output = tempfile::tempfile().map_err(unusable)?;
@@ -117,7 +118,7 @@ pub(crate) fn seconds(span: &Span, timeout: Duration) -> Result<f64, ClipError> 
     {
         return Ok(stated);
     }
-    // A recording that was streamed to disk states none.
+    // A recording that was streamed to disk has no duration in its header.
     let found = probe(span, "stream=index:packet=pts_time", timeout)?;
     let packets = found["packets"].as_array().into_iter().flatten();
     let times = packets.filter_map(|packet| number(&packet["pts_time"]));
@@ -129,7 +130,8 @@ pub(crate) fn seconds(span: &Span, timeout: Duration) -> Result<f64, ClipError> 
 
 /// The clip's first frames, picked by time, cropped about the centre and scaled.
 pub(crate) fn decode(span: &Span, format: Format, timeout: Duration) -> Result<Vec<u8>, ClipError> {
-    let (fps, [needed, height, width]) = (format.fps, format.size.dims());
+    let fps = format.fps;
+    let [needed, height, width] = format.size.dims();
     // Cropping comes first, so that a long thin video is never scaled up whole.
     let filters = format!(
         "setpts=PTS-STARTPTS,fps={fps},\

@@ -38,7 +38,8 @@ pub(super) fn screen(span: &Span) -> Result<(), ClipError> {
 /// How far an MP4's index or data claims to reach past the end. FFmpeg would decode what is there.
 fn missing_bytes(span: &Span) -> io::Result<Option<u64>> {
     let bytes = span.open()?;
-    let (mut left, mut file) = (bytes.limit(), bytes.into_inner());
+    let mut left = bytes.limit();
+    let mut file = bytes.into_inner();
     for _ in 0..MAX_BOXES {
         if left < 16 {
             break;

@@ -52,7 +52,7 @@ pub(super) fn scan(folder: &Path, parents: &[&str], chooser: &mut Chooser) -> Re
             && !listed(&name)
             && !VIDEO_EXTENSIONS.into_iter().any(beside)
         {
-            // What a failed download leaves.
+            // A failed download leaves these files without a video.
             Err(ClipError::NoFile(name.with_added_extension("mp4")))
         } else {
             continue;

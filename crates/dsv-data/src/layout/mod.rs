@@ -62,7 +62,8 @@ impl Layout {
                 .any(|ending| shard::is_numbered(file, ending))
         };
         let sharded = videos.is_none() && files.iter().any(of_shard);
-        let (mut manifests, mut passed_over) = (Vec::new(), None);
+        let mut manifests = Vec::new();
+        let mut passed_over = None;
         for file in files.iter().filter(|_| !sharded) {
             let table = has_extension(file, &TABLES);
             let list = has_extension(file, &["json"]) && !sidecar::is_one(file, &files);
@@ -77,7 +78,8 @@ impl Layout {
             }
         }
         if let [(first, _), _, ..] = &manifests[..] {
-            let (count, first) = (manifests.len(), first.display());
+            let count = manifests.len();
+            let first = first.display();
             let problem = format!("holds {count} manifests; name one, such as {first}");
             return Err(Error::file(root, problem));
         }

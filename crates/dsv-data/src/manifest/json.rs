@@ -42,7 +42,8 @@ impl Keys {
         if !records.is_json {
             return Ok(None);
         }
-        let (mut names, mut complaint) = (Vec::new(), None);
+        let mut names = Vec::new();
+        let mut complaint = None;
         for _ in 0..HEADER_LINES {
             match records.next()? {
                 Some((_, Ok(object))) => {
@@ -165,10 +166,15 @@ impl<'a> Records<'a> {
 
     /// The next record's first line and its bytes, which are empty at the end of the file.
     fn cut(&mut self) -> io::Result<(u64, Vec<u8>)> {
-        let (mut record, mut first) = (Vec::new(), self.line);
-        let (mut depth, mut quoted, mut escaped, mut ended) = (0_u32, false, false, false);
+        let mut record = Vec::new();
+        let mut first = self.line;
+        let mut depth = 0_u32;
+        let mut quoted = false;
+        let mut escaped = false;
+        let mut ended = false;
         while !ended {
-            let (buffer, mut used) = (self.input.fill_buf()?, 0);
+            let buffer = self.input.fill_buf()?;
+            let mut used = 0;
             ended = buffer.is_empty();
             for &byte in buffer {
                 used += 1;

@@ -28,7 +28,7 @@ impl Row for Cells<'_> {
         let cell = self.0.roles[role as usize].and_then(|at| self.1.get(at));
         let cell = cell.unwrap_or_default();
         match cell.strip_prefix(b" ").filter(|_| self.0.spaced) {
-            // The parser takes a quote after a space for text.
+            // The CSV parser does not unquote a field that starts with a space.
             Some([b'"', quoted @ .., b'"']) => text::decode(quoted).replace("\"\"", "\"").into(),
             unspaced => text::decode(unspaced.unwrap_or(cell)),
         }
@@ -59,7 +59,8 @@ fn read_line(input: &mut impl BufRead, previous: &mut u8) -> io::Result<Vec<u8>>
 impl Header {
     pub fn find(path: &Path, columns: &Columns) -> Result<Self, Error> {
         let mut input = BufReader::new(text::open(path)?);
-        let (mut previous, mut likeliest) = (0, Vec::new());
+        let mut previous = 0;
+        let mut likeliest = Vec::new();
         for line in 1..=HEADER_LINES {
             let bytes = read_line(&mut input, &mut previous).map_err(Error::io(path))?;
             let first = likeliest.len() < 2;
@@ -94,7 +95,8 @@ impl Header {
 
     /// Calls `visit` with each row that is not blank.
     pub fn for_each_row(&self, path: &Path, visit: &mut Visit) -> Result<(), Error> {
-        let (mut input, mut previous) = (BufReader::with_capacity(1 << 16, text::open(path)?), 0);
+        let mut input = BufReader::with_capacity(1 << 16, text::open(path)?);
+        let mut previous = 0;
         for _ in 0..self.line {
             read_line(&mut input, &mut previous).map_err(Error::io(path))?;
         }
@@ -138,7 +140,9 @@ impl Header {
             .skip(self.columns)
             .any(|cell| !cell.trim_ascii().is_empty())
         {
-            let (cells, columns, delimiter) = (record.len(), self.columns, self.delimiter as char);
+            let cells = record.len();
+            let columns = self.columns;
+            let delimiter = self.delimiter as char;
             return Err(format!(
                 "has {cells} cells and the header {columns}; quote cells that hold {delimiter:?}"
             ));

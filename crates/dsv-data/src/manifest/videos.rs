@@ -53,7 +53,7 @@ impl VideoIndex {
     }
 
     fn by_path(&self, path: &str) -> Option<Origin> {
-        // A data set that has moved still has the ends of its paths.
+        // If the data set has moved, the last components of its paths still match.
         let ends = path
             .match_indices('/')
             .filter(|_| self.given)
@@ -137,7 +137,8 @@ impl Index {
 
     /// Returns the subfolders.
     fn add(&mut self, folder: &Path) -> Vec<PathBuf> {
-        let (first, mut subfolders) = (self.places.len(), Vec::new());
+        let first = self.places.len();
+        let mut subfolders = Vec::new();
         let listing = Path::new(".").join(folder).read_dir();
         for entry in listing.into_iter().flatten().flatten() {
             let name = entry.file_name();

@@ -27,7 +27,8 @@ impl Dit {
         // Burn draws the first matrix from a generator that the whole process shares.
         super::walk(self.apply_lora(lora), |slot, _| {
             Ok(slot.name.contains("lora_A").then(|| {
-                let (key, inputs) = (Key::new(seed, &slot.name), slot.shape[0]);
+                let key = Key::new(seed, &slot.name);
+                let inputs = slot.shape[0];
                 (0..(inputs * rank) as u64)
                     .map(|at| key.normal(at) / (inputs as f32).sqrt())
                     .collect()

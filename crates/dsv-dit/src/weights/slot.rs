@@ -69,7 +69,8 @@ impl Slot {
             problem,
         };
         let data = data.map_err(fail)?;
-        let (found, needed) = (data.shape().to_vec(), self.stored_shape());
+        let found = data.shape().to_vec();
+        let needed = self.stored_shape();
         if found != needed {
             return Err(fail(format!(
                 "its shape is {found:?}, but the model needs {needed:?}"

@@ -42,8 +42,9 @@ pub(super) struct Dinov2 {
 
 impl Dinov2 {
     pub fn new(from: &Loader, config: &Config) -> Result<Self, Error> {
-        let (width, patch, epsilon) =
-            (config.hidden_size, config.patch_size, config.layer_norm_eps);
+        let width = config.hidden_size;
+        let patch = config.patch_size;
+        let epsilon = config.layer_norm_eps;
         let side = config.image_size / patch;
         let sizes = BlockSizes {
             width,
@@ -87,7 +88,9 @@ impl Dinov2 {
 
     /// The position embeddings, resampled to `[1, down x across, width]`.
     fn grid(&self, down: usize, across: usize) -> Tensor<3> {
-        let (side, width, device) = (self.side, self.class.dims()[2], self.class.device());
+        let side = self.side;
+        let width = self.class.dims()[2];
+        let device = self.class.device();
         let matrix = |to: usize| upload(interpolation(side, to), [1, to, side], &device);
         let grid =
             self.positions

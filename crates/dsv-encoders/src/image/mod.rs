@@ -82,8 +82,8 @@ impl ImageModel {
         }
         let config: Config = parse_config(place, &json)?;
         let preparation: Preparation = place.json("preprocessor_config.json")?;
-        let (Crop { height, width }, edge) =
-            (preparation.crop_size, preparation.size.shortest_edge);
+        let Crop { height, width } = preparation.crop_size;
+        let edge = preparation.size.shortest_edge;
         let smallest = height.min(width).min(config.image_size);
         if !(1..=smallest).contains(&config.patch_size)
             || !(height.max(width)..=MAX_EDGE).contains(&edge)
@@ -134,7 +134,8 @@ impl ImageModel {
                 "a frame of {height}x{width} is empty"
             )));
         }
-        let (frame, crop) = (3 * height * width, self.preparation.crop_size);
+        let frame = 3 * height * width;
+        let crop = self.preparation.crop_size;
         let mut features = Vec::with_capacity(frames * self.dim);
         for piece in rgb.chunks(FRAMES_AT_ONCE * frame) {
             let values = self.preparation.apply(piece, height, width);

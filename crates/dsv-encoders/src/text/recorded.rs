@@ -1,9 +1,9 @@
 //! Lets a cache of embeddings serve a host that lacks the text encoder.
 
+use std::fs;
 use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fs, io};
 
 use burn::tensor::Device;
 use dsv_weights::Error::{Missing, Unreachable};
@@ -32,24 +32,17 @@ impl Record {
     }
 
     /// A cache that cannot be written to is still good for reading.
-    fn update(&self, folder: &Path, path: &Path) -> Result<(), Error> {
+    fn update(&self, path: &Path) -> Result<(), Error> {
         if Self::read(path).as_ref() == Some(self) {
             return Ok(());
         }
-        match self.write(folder, path) {
-            Err(error) if !matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => Err(
-                Error::Invalid(format!("cannot write {}: {error}", path.display())),
-            ),
+        let write = |partial: &Path| fs::write(partial, serde_json::to_vec(self)?);
+        match dsv_common::write_atomically(path, write) {
+            Err(error) if !matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
+                Err(Error::Invalid(format!("{}: {error}", path.display())))
+            }
             _ => Ok(()),
         }
-    }
-
-    fn write(&self, folder: &Path, path: &Path) -> io::Result<()> {
-        fs::create_dir_all(folder)?;
-        let mut draft =
-            tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        serde_json::to_writer(&mut draft, self)?;
-        Ok(draft.persist(path).map(drop)?)
     }
 }
 
@@ -104,7 +97,7 @@ impl RecordedText {
                 let model = model?;
                 let record = Record::of(&model);
                 for path in &paths {
-                    record.update(records, path)?;
+                    record.update(path)?;
                 }
                 (record, Some(Arc::new(model)))
             }

@@ -148,8 +148,10 @@ struct Block {
 
 impl Block {
     fn new(from: &Loader, config: &Config, own_positions: bool) -> Result<Self, Error> {
-        let (attention, dense) = (from.at("0.SelfAttention"), from.at("1.DenseReluDense"));
-        let (width, inner) = (config.d_model, config.num_heads * config.d_kv);
+        let attention = from.at("0.SelfAttention");
+        let dense = from.at("1.DenseReluDense");
+        let width = config.d_model;
+        let inner = config.num_heads * config.d_kv;
         let norm = |at: usize| RmsNorm::new(&from.at(at).at("layer_norm"), config);
         let project = |name| Linear::unbiased(&attention.at(name), width, inner);
         let widen = |name| Linear::unbiased(&dense.at(name), width, config.d_ff);
@@ -198,7 +200,9 @@ impl Encoder {
     /// Each direction has half of the buckets: half of those for one distance each, and the rest on
     /// a logarithmic scale. Powers of two lie on the borders, so the roundings must be PyTorch's.
     fn bucket(&self, query: usize, key: usize) -> i32 {
-        let (half, exact, distance) = (self.buckets / 2, self.buckets / 4, query.abs_diff(key));
+        let half = self.buckets / 2;
+        let exact = self.buckets / 4;
+        let distance = query.abs_diff(key);
         let bucket = if distance < exact {
             distance
         } else {
@@ -218,7 +222,8 @@ impl Network for Encoder {
             .collect();
         let buckets =
             Tensor::<1, Int>::from_data(TensorData::new(buckets, [count * count]), device);
-        let (mut x, mut bias) = (self.embedding.look_up(tokens, device)?, None);
+        let mut x = self.embedding.look_up(tokens, device)?;
+        let mut bias = None;
         for block in &self.blocks {
             if let Some(table) = &block.positions {
                 let scores = table.clone().transpose().select(1, buckets.clone());

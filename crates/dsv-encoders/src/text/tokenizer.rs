@@ -36,7 +36,7 @@ impl Vocabulary {
         let beside = number.and_then(|number| encoder.sibling(&format!("tokenizer{number}")));
         let names = &["tokenizer.json", "vocab.json"][..if family == "clip" { 2 } else { 1 }];
         let mut places: Vec<_> = [encoder.clone()].into_iter().chain(beside).collect();
-        // One that is on this host comes first, so that the hub is not asked about the other.
+        // Prefer a tokenizer file that is already on this host, to avoid a request to the hub.
         places.sort_by_key(|place| names.iter().all(|name| place.present(name).is_none()));
         for place in places {
             if let Some((which, file)) = place.find(names)? {

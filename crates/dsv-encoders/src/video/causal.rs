@@ -24,7 +24,7 @@ impl History {
     }
 
     fn keep_last(&mut self, x: &Tensor<4>, frames: usize) {
-        // The product is a copy. A view would keep all of `x` alive.
+        // Multiplying makes a copy. A view would keep all of `x` alive.
         self.kept
             .push_back(x.clone().narrow(0, x.dims()[0] - frames, frames) * 1.0);
     }
@@ -43,7 +43,8 @@ pub(super) enum Temporal {
 impl Temporal {
     pub fn forward(&self, x: Tensor<4>, history: &mut History) -> Tensor<4> {
         let [frames, channels, height, width] = x.dims();
-        let (first, past) = (!history.started, history.recall());
+        let first = !history.started;
+        let past = history.recall();
         let passed = usize::from(first && !matches!(self, Self::Causal(_)));
         let head = (passed == 1).then(|| x.clone().narrow(0, 0, 1));
         let rest = (frames > passed).then(|| x.clone().narrow(0, passed, frames - passed));
@@ -77,7 +78,8 @@ fn slide(conv: &Conv, x: Tensor<4>, stride: usize) -> Tensor<4> {
     let x = x.reshape([frames, channels, 1, height * width]);
     let outputs = starts.chunks(at_once).map(|starts| {
         let tap = |at: usize| {
-            let (first, last) = (starts[0] + at, starts[starts.len() - 1] + at);
+            let first = starts[0] + at;
+            let last = starts[starts.len() - 1] + at;
             x.clone().slice_dim(0, s![first..=last; stride as isize])
         };
         let runs = Tensor::cat((0..SPAN).map(tap).collect(), 2);

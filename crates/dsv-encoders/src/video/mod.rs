@@ -79,11 +79,14 @@ impl Autoencoder {
     ) -> Result<Vec<T>, Error> {
         let shape @ [channels, frames, down, across] = self.latent_shape(size)?;
         require_length(latent.len(), &shape)?;
-        let (latent, geometry, piece) = (latent.to_vec(), self.geometry.clone(), self.piece);
+        let latent = latent.to_vec();
+        let geometry = self.geometry.clone();
+        let piece = self.piece;
         self.model.run(move |model, device| {
-            let (cells, area) = (down * across, size[1] * size[2]);
-            let (mut rgb, mut history) =
-                (Vec::with_capacity(size[0] * area * 3), History::default());
+            let cells = down * across;
+            let area = size[1] * size[2];
+            let mut rgb = Vec::with_capacity(size[0] * area * 3);
+            let mut history = History::default();
             for piece in pieces(&geometry, piece, frames, area, device) {
                 let mut values = Vec::new();
                 for frame in piece.clone() {
@@ -131,7 +134,8 @@ impl VideoCodec for Autoencoder {
         &self,
         size @ [frames, height, width]: [usize; 3],
     ) -> Result<[usize; 4], Error> {
-        let (factor, step) = (self.factor(), self.frame_factor());
+        let factor = self.factor();
+        let step = self.frame_factor();
         if size.contains(&0) {
             return Err(Error::Invalid(format!(
                 "a clip of {frames}x{height}x{width} is empty"
@@ -156,9 +160,12 @@ impl VideoCodec for Autoencoder {
     fn encode(&self, rgb: &[u8], size: [usize; 3]) -> Result<Vec<f32>, Error> {
         let [channels, frames, down, across] = self.latent_shape(size)?;
         require_length(rgb.len(), &[size[0], size[1], size[2], 3])?;
-        let (rgb, geometry, piece) = (rgb.to_vec(), self.geometry.clone(), self.piece);
+        let rgb = rgb.to_vec();
+        let geometry = self.geometry.clone();
+        let piece = self.piece;
         self.model.run(move |model, device| {
-            let (cells, area) = (down * across, size[1] * size[2]);
+            let cells = down * across;
+            let area = size[1] * size[2];
             let (mut latent, mut history) =
                 (vec![0.0; channels * frames * cells], History::default());
             let frames_before = |frame: usize| {
@@ -181,7 +188,8 @@ impl VideoCodec for Autoencoder {
                 let x = upload(values, [end - first, 3, size[1], size[2]], device);
                 let planes = download(layer::run(&model.encoder, x, &mut history))?;
                 for (at, plane) in planes.chunks(cells).enumerate() {
-                    let (frame, channel) = (piece.start + at / channels, at % channels);
+                    let frame = piece.start + at / channels;
+                    let channel = at % channels;
                     let (mean, scale) = geometry.scaling[channel];
                     let slots = &mut latent[(channel * frames + frame) * cells..];
                     slots

@@ -217,7 +217,8 @@ impl Case {
             || self.reference::<f64>(inputs, |x| x),
             || self.reference(inputs, store),
         );
-        let (mut passed, mut detail) = (true, String::from("error / bound:"));
+        let mut passed = true;
+        let mut detail = String::from("error / bound:");
         for (which, (name, result)) in ["O", "dQ", "dK", "dV"].into_iter().zip(results).enumerate()
         {
             let error = largest_error(&download(result)?, &exact[which]);
@@ -238,10 +239,8 @@ impl Case {
         inputs: &[Vec<f32>; 4],
         store: fn(T) -> T,
     ) -> [Vec<f64>; 4] {
-        let (count, pattern) = (
-            self.batch * HEADS,
-            self.sparse.map(|(pattern, _)| pattern).unwrap_or_default(),
-        );
+        let count = self.batch * HEADS;
+        let pattern = self.sparse.map(|(pattern, _)| pattern).unwrap_or_default();
         let of_head = |index: usize| {
             let mut mask =
                 vec![vec![false; pattern.units(self.keys)]; pattern.groups(self.queries)];

@@ -38,13 +38,12 @@ pub fn attention<T: Float>(head: &Head, store: fn(T) -> T) -> [Vec<f64>; 4] {
     };
     let zeros = |count: usize| vec![vec![T::zero(); head.width]; count];
     let dot = |a: &[T], b: &[T]| sum(a.iter().zip(b).map(|(&a, &b)| a * b));
-    let (q, d_output, mut k, mut v) = (
-        rows(head.q),
-        rows(head.d_output),
-        rows(head.k),
-        rows(head.v),
-    );
-    let (keys, scale) = (k.len(), number::<T>(head.width).sqrt().recip());
+    let q = rows(head.q);
+    let d_output = rows(head.d_output);
+    let mut k = rows(head.k);
+    let mut v = rows(head.v);
+    let keys = k.len();
+    let scale = number::<T>(head.width).sqrt().recip();
 
     // The tail's means follow the keys.
     let runs: Vec<_> = (0..keys)
@@ -63,12 +62,10 @@ pub fn attention<T: Float>(head: &Head, store: fn(T) -> T) -> [Vec<f64>; 4] {
         }
     }
 
-    let (mut output, mut dq, mut dk, mut dv) = (
-        zeros(q.len()),
-        zeros(q.len()),
-        zeros(k.len()),
-        zeros(k.len()),
-    );
+    let mut output = zeros(q.len());
+    let mut dq = zeros(q.len());
+    let mut dk = zeros(k.len());
+    let mut dv = zeros(k.len());
     for i in 0..q.len() {
         let weights = (0..keys).map(|j| usize::from((head.selects)(i, j)));
         let left_out = runs

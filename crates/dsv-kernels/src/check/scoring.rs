@@ -120,10 +120,8 @@ pub fn cases() -> Vec<Case> {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (unit, scores) = (
-            self.pattern.unit().keys(),
-            format!("{:?}", self.scores).to_lowercase(),
-        );
+        let unit = self.pattern.unit().keys();
+        let scores = format!("{:?}", self.scores).to_lowercase();
         write!(
             f,
             "top-k and profile {}x{}x{}, units of {unit} at {:?}, {scores} scores, {} required",
@@ -144,10 +142,8 @@ impl Case {
 
     /// For each group, units in no order.
     fn required_lists(&self) -> Vec<Vec<usize>> {
-        let (key, units) = (
-            Key::new(self.seed, "required"),
-            self.pattern.units(self.keys),
-        );
+        let key = Key::new(self.seed, "required");
+        let units = self.pattern.units(self.keys);
         let list = |group| key.with(group).permutation(units)[..self.required.min(units)].to_vec();
         (0..self.pattern.groups(self.queries) as u64)
             .map(list)
@@ -165,10 +161,8 @@ impl Case {
     /// The query rows and the key rows of all heads.
     fn rows(&self) -> [Vec<f32>; 2] {
         let key = Key::new(self.seed, "scores");
-        let (query_rows, key_rows) = (
-            self.queries.div_ceil(self.runs[0]),
-            self.keys.div_ceil(self.runs[1]),
-        );
+        let query_rows = self.queries.div_ceil(self.runs[0]);
+        let key_rows = self.keys.div_ceil(self.runs[1]);
         let mut q = normals(key.with(0), HEADS * query_rows * self.rank, 2.0);
         let mut k = normals(
             key.with(1),
@@ -233,7 +227,8 @@ impl Case {
         device: &Device,
         dtype: DType,
     ) -> Result<(), String> {
-        let (budgets, required) = (self.budgets.map(Density::saturating), self.required_lists());
+        let budgets = self.budgets.map(Density::saturating);
+        let required = self.required_lists();
         let selection = Summary::new(
             self.upload(q, device).cast(dtype),
             self.queries,

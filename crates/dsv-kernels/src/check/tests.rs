@@ -12,7 +12,8 @@ use crate::devices::{cuda, wgpu};
 use crate::{KernelPath, Pattern, Unit};
 
 fn self_check(device: &Device, depth: Depth) {
-    let (mut count, mut failures) = (0, Vec::new());
+    let mut count = 0;
+    let mut failures = Vec::new();
     run(device, depth, |outcome| {
         println!("{} on {}: {}", outcome.name, outcome.path, outcome.detail);
         count += 1;
@@ -146,7 +147,8 @@ fn the_cuda_paths_pass_random_cases() {
 
 #[test]
 fn the_check_rejects_a_result_for_another_selection() {
-    let (device, case) = (Device::flex(), attention::cases()[0]);
+    let device = Device::flex();
+    let case = attention::cases()[0];
     let inputs = case.inputs(KernelPath::Cpu.dtype());
     let one_short = case
         .selection(1, &device, |item, head, group| {

@@ -159,7 +159,8 @@ fn backward_groups(
         let done = dq.len();
         dq.resize(done + count * head_dim, 0.0);
         keys.for_each_block(head, group, |block| {
-            let (width, k) = (block.rows.len(), Matrix::new(&block.k, head_dim));
+            let width = block.rows.len();
+            let k = Matrix::new(&block.k, head_dim);
             q.product(k.t(), scale, &mut p);
             d_output.product(Matrix::new(&block.v, head_dim).t(), 1.0, &mut ds);
             for (row, (p, ds)) in p.chunks_mut(width).zip(ds.chunks_mut(width)).enumerate() {

@@ -38,7 +38,8 @@ impl<'a> Matrix<'a> {
     }
 
     fn multiply(self, rhs: Self, scale: f32, out: &mut [f32], add: bool) {
-        let ([m, k], n) = (self.shape, rhs.shape[1]);
+        let [m, k] = self.shape;
+        let n = rhs.shape[1];
         assert!(rhs.shape[0] == k && out.len() == m * n);
         // SAFETY: `new` derives each shape and its strides from the slice's length, the assertion
         // covers `out`, and the borrows keep the three apart.

@@ -12,7 +12,8 @@ pub fn score_line(queries: &[f32], keys: &[f32], line: usize, sizes: Scoring) ->
         rank,
         ..
     } = sizes;
-    let (head, first) = (line / sizes.lines(), line % sizes.lines() * proxies);
+    let head = line / sizes.lines();
+    let first = line % sizes.lines() * proxies;
     let count = proxies.min(query_rows - first);
     let queries = Matrix::new(
         &queries[(head * query_rows + first) * rank..][..count * rank],

@@ -1,7 +1,8 @@
 //! Gathers the keys that one group sees, its tail among them, into blocks that stay in cache.
 
+use dsv_common::TAIL_RUN;
+
 use super::math::{add_scaled, run_means};
-use crate::pattern::TAIL_RUN;
 use crate::problem::Problem;
 use crate::selection::set_bits;
 
@@ -102,7 +103,8 @@ impl<'a> Keys<'a> {
         if selected.is_none() {
             return (0..keys).map(|key| (key, 0.0)).collect();
         }
-        let (words, unit) = (pattern.words(keys), pattern.unit().keys());
+        let words = pattern.words(keys);
+        let unit = pattern.unit().keys();
         let bitmap = &self.bits[(head * pattern.groups(queries) + group) * words..][..words];
         let mut visible: Vec<_> = set_bits(bitmap)
             .flat_map(|index| index * unit..keys.min((index + 1) * unit))

@@ -21,10 +21,8 @@ const WAVES: usize = 4;
 /// How many equal parts the queries are best cut into; 1 leaves them whole.
 pub(super) fn parts(inputs: &Inputs) -> usize {
     let problem = &inputs.problem;
-    let (jobs, wave) = (
-        problem.heads * problem.pattern.units(problem.keys),
-        multiprocessors(&inputs.q.client),
-    );
+    let jobs = problem.heads * problem.pattern.units(problem.keys);
+    let wave = multiprocessors(&inputs.q.client);
     if problem.selected.is_some() || jobs >= wave {
         return 1;
     }
@@ -101,7 +99,8 @@ fn repeat_or_sum<F: Float>(
     quads: usize,
     #[comptime] sum: bool,
 ) {
-    let (head, at) = (ABSOLUTE_POS / quads, ABSOLUTE_POS % quads);
+    let head = ABSOLUTE_POS / quads;
+    let at = ABSOLUTE_POS % quads;
     if ABSOLUTE_POS < k_out.len() {
         if sum {
             let mut k_sum = Quad::new(0.0f32);

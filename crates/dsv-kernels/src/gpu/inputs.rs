@@ -3,9 +3,9 @@
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
+use dsv_common::TAIL_RUN;
 
 use super::tail;
-use crate::pattern::TAIL_RUN;
 use crate::problem::Problem;
 
 /// The contiguous tensors that both passes read.

@@ -78,10 +78,8 @@ impl Expanded {
 
     fn new(inputs: &Inputs, transposed: bool) -> Self {
         let Inputs { bits, problem, .. } = inputs;
-        let (groups, units) = (
-            problem.pattern.groups(problem.queries),
-            problem.pattern.units(problem.keys),
-        );
+        let groups = problem.pattern.groups(problem.queries);
+        let units = problem.pattern.units(problem.keys);
         let (per_head, everything) = if transposed {
             (units, groups)
         } else {
@@ -94,7 +92,8 @@ impl Expanded {
             };
         };
         let (client, lines) = (&bits.client, problem.heads * per_head);
-        // Budgets drift, and a few sizes serve an allocator better than many.
+        // Budgets change from step to step, so the size is rounded up to let the allocator reuse
+        // buffers.
         let room = totals.entries.max(1);
         let room = room.next_multiple_of((room / 32).next_power_of_two());
         let [counts, mut order, offsets, entries] =
@@ -210,7 +209,8 @@ fn walk_group(
 fn walk_unit(bits: &[u32], offsets: &[u32], out: &mut [u32], dims: &Dims, #[comptime] write: bool) {
     let line = ABSOLUTE_POS as u32;
     if line < dims.heads * dims.units {
-        let (head, unit) = (line / dims.units, line % dims.units);
+        let head = line / dims.units;
+        let unit = line % dims.units;
         let mut next = 0u32;
         if write {
             next = offsets[line as usize];
@@ -252,11 +252,14 @@ const LONGEST_STRETCH: u32 = 4096;
 /// length stay in step, and so share their loads.
 #[cube(launch_unchecked)]
 fn sort_stretches(counts: &[u32], order: &[u32], sorted: &mut [u32], dims: &Dims) {
-    let (place, lines) = (ABSOLUTE_POS as u32, dims.heads * dims.units);
+    let place = ABSOLUTE_POS as u32;
+    let lines = dims.heads * dims.units;
     if place < lines {
         let stretch = min(dims.units, LONGEST_STRETCH);
-        let (line, first) = (order[place as usize], place - place % stretch);
-        let (start, own) = (line - line % dims.units, counts[line as usize]);
+        let line = order[place as usize];
+        let first = place - place % stretch;
+        let start = line - line % dims.units;
+        let own = counts[line as usize];
         let mut turn = first;
         for at in first..min(first + stretch, lines) {
             let other = order[at as usize];
@@ -272,10 +275,8 @@ fn sort_stretches(counts: &[u32], order: &[u32], sorted: &mut [u32], dims: &Dims
 #[cube(launch_unchecked)]
 fn arrange(counts: &[u32], offsets: &mut [u32], order: &mut [u32], lines: u32, long: u32) {
     let share = lines.div_ceil(CUBE_DIM);
-    let (first, end) = (
-        min(UNIT_POS * share, lines),
-        min((UNIT_POS + 1) * share, lines),
-    );
+    let first = min(UNIT_POS * share, lines);
+    let end = min((UNIT_POS + 1) * share, lines);
     let mut own_entries = 0u32;
     let mut own_long = 0u32;
     for line in first..end {

@@ -14,11 +14,9 @@ use super::tail::unselected;
 const UNITS: u32 = 64;
 
 pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {
-    let (client, problem, lists) = (
-        &inputs.q.client,
-        &inputs.problem,
-        Expanded::by_group(inputs),
-    );
+    let client = &inputs.q.client;
+    let problem = &inputs.problem;
+    let lists = Expanded::by_group(inputs);
     let cubes = cubes_for(client, problem.heads * problem.queries, UNITS);
     launch!(
         attend,
@@ -37,7 +35,8 @@ pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {
 
 pub fn backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGradients {
     let (client, problem) = (&inputs.q.client, &inputs.problem);
-    let (rows, quads) = (problem.heads * problem.queries, problem.head_dim / 4);
+    let rows = problem.heads * problem.queries;
+    let quads = problem.head_dim / 4;
     let delta = empty(dq, [rows], DType::F32);
     let queries = || {
         QueriesLaunch::new(
@@ -183,7 +182,8 @@ struct Softmax {
 impl Softmax {
     fn absorb(&mut self, score: f32, output: &mut Row, v: &[Quad], row: u32) {
         let highest = max(self.max, score);
-        let (shrink, weight) = ((self.max - highest).exp(), (score - highest).exp());
+        let shrink = (self.max - highest).exp();
+        let weight = (score - highest).exp();
         output.blend(shrink, weight, v, row);
         self.sum = self.sum * shrink + weight;
         self.max = highest;
@@ -219,10 +219,8 @@ fn attend(
             }
         }
         for run in 0..dims.runs {
-            let (weight, mean) = (
-                unselected(&keys.bits, line, run, dims),
-                head * dims.runs + run,
-            );
+            let weight = unselected(&keys.bits, line, run, dims);
+            let mean = head * dims.runs + run;
             if weight > 0 {
                 let score =
                     query.dot(&keys.tail_k, mean) * dims.scale + f32::cast_from(weight).ln();
@@ -252,11 +250,10 @@ fn query_gradient(
     if row < dims.heads * dims.queries {
         let head = row / dims.queries;
         let line = head * dims.groups + row % dims.queries / dims.group;
-        let (query, d_output) = (
-            Row::load(&queries.q, row, quads),
-            Row::load(&queries.d_output, row, quads),
-        );
-        let (delta, log_sum_exp) = (d_output.dot(output, row), queries.log_sum_exp[row as usize]);
+        let query = Row::load(&queries.q, row, quads);
+        let d_output = Row::load(&queries.d_output, row, quads);
+        let delta = d_output.dot(output, row);
+        let log_sum_exp = queries.log_sum_exp[row as usize];
         let mut sum = Row::zeros(quads);
         for index in 0..lists.count(line) {
             let first = lists.entry(lists.offset(line) + index) * dims.unit;
@@ -273,10 +270,8 @@ fn query_gradient(
             }
         }
         for run in 0..dims.runs {
-            let (weight, mean) = (
-                unselected(&keys.bits, line, run, dims),
-                head * dims.runs + run,
-            );
+            let weight = unselected(&keys.bits, line, run, dims);
+            let mean = head * dims.runs + run;
             if weight > 0 {
                 let p = (query.dot(&keys.tail_k, mean) * dims.scale + f32::cast_from(weight).ln()
                     - log_sum_exp)
@@ -309,10 +304,8 @@ fn key_gradient(
     #[comptime] quads: usize,
     #[comptime] tail: bool,
 ) {
-    let (row, per_head) = (
-        ABSOLUTE_POS as u32,
-        if tail { dims.runs } else { dims.keys },
-    );
+    let row = ABSOLUTE_POS as u32;
+    let per_head = if tail { dims.runs } else { dims.keys };
     if row < dims.heads * per_head {
         let head = row / per_head;
         let line = head * dims.units + row % per_head / dims.unit;
@@ -332,7 +325,8 @@ fn key_gradient(
                 1u32.runtime()
             };
             if weight > 0 {
-                let (first, bias) = (group * dims.group, f32::cast_from(weight).ln());
+                let first = group * dims.group;
+                let bias = f32::cast_from(weight).ln();
                 for query in head * dims.queries + first
                     ..head * dims.queries + min(first + dims.group, dims.queries)
                 {

@@ -4,12 +4,12 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_common::TAIL_RUN;
 use dsv_compute::launch::Quad;
 use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch};
 use half::bf16;
 
 use super::dims::{Dims, dims};
-use crate::pattern::TAIL_RUN;
 use crate::problem::Problem;
 
 const RUN: u32 = TAIL_RUN as u32;
@@ -19,10 +19,8 @@ const RUN: u32 = TAIL_RUN as u32;
 pub fn unselected(bits: &[u32], line: u32, run: u32, dims: &Dims) -> u32 {
     let mut count = 0u32;
     if run < dims.runs {
-        let (bitmap, keys) = (
-            (line * dims.words) as usize,
-            min(dims.keys - run * RUN, RUN),
-        );
+        let bitmap = (line * dims.words) as usize;
+        let keys = min(dims.keys - run * RUN, RUN);
         if dims.unit == 1 {
             let word = bitmap + 2 * run as usize;
             count = keys - bits[word].count_ones() - bits[word + 1].count_ones();
@@ -42,7 +40,8 @@ pub fn unselected(bits: &[u32], line: u32, run: u32, dims: &Dims) -> u32 {
 pub fn run_means(x: &CubeTensor, run: usize, dtype: DType) -> CubeTensor {
     let [batch, heads, tokens, width] = x.shape().dims();
     let out = empty(x, [batch, heads, tokens.div_ceil(run), width], dtype);
-    let (client, len) = (&x.client, out.shape().num_elements() / 4);
+    let client = &x.client;
+    let len = out.shape().num_elements() / 4;
     macro_rules! between {
         ($from:ty, $to:ty) => {
             launch!(
@@ -79,11 +78,10 @@ fn average<I: Float, O: Float>(
     let position = ABSOLUTE_POS as u32;
     if position < len {
         let runs = tokens.div_ceil(run);
-        let (head, first) = (position / quads / runs, position / quads % runs * run);
-        let (start, count) = (
-            (head * tokens + first) * quads + position % quads,
-            min(run, tokens - first),
-        );
+        let head = position / quads / runs;
+        let first = position / quads % runs * run;
+        let start = (head * tokens + first) * quads + position % quads;
+        let count = min(run, tokens - first);
         let mut sum = Quad::new(0.0f32);
         for token in 0..count {
             sum += Quad::cast_from(x[(start + token * quads) as usize]);
@@ -99,7 +97,8 @@ pub fn finish_gradient(keys: CubeTensor, means: CubeTensor, problem: Problem) ->
         return keys;
     }
     let out = empty(&keys, keys.shape().dims::<4>(), dtype);
-    let (client, len) = (&keys.client, out.shape().num_elements() / 4);
+    let client = &keys.client;
+    let len = out.shape().num_elements() / 4;
     macro_rules! between {
         ($from:ty, $to:ty) => {
             launch!(
@@ -135,7 +134,8 @@ fn spread<I: Float, O: Float>(
     if row < dims.heads * dims.keys {
         let mut sum = Quad::cast_from(keys[ABSOLUTE_POS]);
         if dims.runs > 0 {
-            let (head, run) = (row / dims.keys, row % dims.keys / RUN);
+            let head = row / dims.keys;
+            let run = row % dims.keys / RUN;
             let mean =
                 means[((head * dims.runs + run) * quads + ABSOLUTE_POS as u32 % quads) as usize];
             sum += Quad::cast_from(mean)

@@ -91,7 +91,8 @@ pub fn mark_best(
         if word < words {
             #[unroll]
             for i in 0..32u32 {
-                let (index, bit) = (word * 32 + i, comptime!(1u32 << i));
+                let index = word * 32 + i;
+                let bit = comptime!(1u32 << i);
                 let bits = u32::reinterpret(scores[(start + min(index, len - 1)) as usize]);
                 chosen |= select(index < len && bits > cut.bits, bit, 0u32);
                 tied |= select(index < len && bits == cut.bits, bit, 0u32);

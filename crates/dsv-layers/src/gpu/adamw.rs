@@ -31,7 +31,8 @@ fn lanes(tensors: &[CubeTensor]) -> usize {
 
 /// Updates the values, means, squares and any averages in place.
 pub fn step(gradients: &[CubeTensor], state: &[Vec<CubeTensor>; 4], factors: Factors) {
-    let (client, lanes) = (&gradients[0].client, lanes(gradients));
+    let client = &gradients[0].client;
+    let lanes = lanes(gradients);
     let most = longest(client, 5);
     for (index, gradients) in gradients.chunks(most).enumerate() {
         let part = |at: usize| state[at].iter().skip(index * most).take(most);
@@ -118,7 +119,8 @@ pub fn squared_norm(tensors: &[CubeTensor]) -> CubeTensor {
             square
         );
     };
-    let (chunks, lanes) = (tensors.chunks(longest(client, 1)), lanes(tensors));
+    let chunks = tensors.chunks(longest(client, 1));
+    let lanes = lanes(tensors);
     let partial = [empty(
         &tensors[0],
         [chunks.clone().map(cubes).sum::<usize>()],

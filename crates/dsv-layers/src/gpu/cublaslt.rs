@@ -169,7 +169,8 @@ fn layout(
     let layout =
         result::create_matrix_layout(element, columns as u64, rows as u64, columns as i64)?;
     if batch > 1 {
-        let (count, stride) = (batch as i32, (rows * columns) as i64);
+        let count = batch as i32;
+        let stride = (rows * columns) as i64;
         // SAFETY: the layout was just made, and each value has the type of its attribute.
         unsafe {
             result::set_matrix_layout_attribute(

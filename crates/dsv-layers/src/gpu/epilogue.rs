@@ -83,20 +83,23 @@ impl<'a> Epilogue<'a> {
 
     /// `[batch, tokens, width]`
     fn shape(&self) -> [usize; 3] {
-        let (batch, width) = (self.y.meta.shape()[0], len(self.bias));
+        let batch = self.y.meta.shape()[0];
+        let width = len(self.bias);
         [batch, len(self.y) / (batch * width), width]
     }
 
     fn sizes(&self, lanes: usize) -> SizesLaunch {
         let [_, tokens, width] = self.shape();
-        let (vectors, per_item) = (width / lanes, len(self.gate) > width);
+        let vectors = width / lanes;
+        let per_item = len(self.gate) > width;
         let gate_stride = u32::from(per_item) * vectors as u32;
         SizesLaunch::new(tokens as u32, gate_stride, vectors, vectors / self.heads)
     }
 
     /// Only the residuals read `x`.
     pub fn forward(&self, x: &CubeTensor) -> CubeTensor {
-        let (y, shape @ [batch, tokens, width]) = (self.y, self.shape());
+        let y = self.y;
+        let shape @ [batch, tokens, width] = self.shape();
         let out = match self.kind {
             Kind::Split => empty(y, [batch, self.heads, tokens, width / self.heads], y.dtype),
             _ => empty(y, shape, y.dtype),
@@ -170,10 +173,8 @@ impl Sizes {
 /// The factor of `x` in GELU.
 #[cube]
 fn gelu_sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let (one, rate) = (
-        Vector::new(1.0f32),
-        Vector::new(GELU_LINEAR) + x * x * Vector::new(GELU_CUBIC),
-    );
+    let one = Vector::new(1.0f32);
+    let rate = Vector::new(GELU_LINEAR) + x * x * Vector::new(GELU_CUBIC);
     // The cap keeps the exponential finite, which WGSL requires.
     one / (one + min(-x * rate, Vector::new(80.0f32)).exp())
 }
@@ -191,7 +192,8 @@ fn epilogue<F: Float, N: Size>(
 ) {
     let at = ABSOLUTE_POS;
     if at < vectors as usize {
-        let (row, column) = (at / sizes.width, at % sizes.width);
+        let row = at / sizes.width;
+        let column = at % sizes.width;
         let item = row / sizes.tokens as usize;
         let mut value = Vector::<f32, N>::cast_from(y[at]) + bias[column];
         if comptime!(kind == Kind::Gelu) {
@@ -224,7 +226,8 @@ fn epilogue_gradients<F: Float>(
     sizes: &Sizes,
     #[comptime] kind: Kind,
 ) {
-    let (item, at_once) = (CUBE_POS_Z as usize, comptime!(CUBE / STRIP));
+    let item = CUBE_POS_Z as usize;
+    let at_once = comptime!(CUBE / STRIP);
     let column = (CUBE_POS_X * STRIP + UNIT_POS % STRIP) as usize;
     let mut bias_sum = Quad::new(0.0f32);
     let mut gate_sum = Quad::new(0.0f32);

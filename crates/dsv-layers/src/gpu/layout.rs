@@ -32,10 +32,8 @@ pub fn transpose(x: &CubeTensor) -> CubeTensor {
     if outer == 1 || inner == 1 {
         return view(x, [batch, inner, outer, width]);
     }
-    let (out, lanes) = (
-        empty(x, [batch, inner, outer, width], x.dtype),
-        lanes(x, width),
-    );
+    let out = empty(x, [batch, inner, outer, width], x.dtype);
+    let lanes = lanes(x, width);
     with_float!(F of x, launch!(
         swap_middle::<F>,
         &x.client,
@@ -63,8 +61,10 @@ fn swap_middle<F: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < vectors as usize {
         let row = (ABSOLUTE_POS / width) as u32;
-        let (line, j) = (row / inner, row % inner);
-        let (item, i) = (line / outer, line % outer);
+        let line = row / inner;
+        let j = row % inner;
+        let item = line / outer;
+        let i = line % outer;
         let moved = ((item * inner + j) * outer + i) as usize;
         out[moved * width + ABSOLUTE_POS % width] = x[ABSOLUTE_POS];
     }

@@ -22,7 +22,8 @@ pub fn forward(x: &CubeTensor, weights: &[CubeTensor]) -> Forward<CubeTensor> {
         DType::F32 => weights.to_vec(),
         dtype => split(&join(weights, dtype), shape),
     };
-    let (rows, mut products) = (as_matrix(x), Products::default());
+    let rows = as_matrix(x);
+    let mut products = Products::default();
     let output = |weight| {
         let product = products.run(Product::new(&rows, weight, [false, false]));
         view(&product, [batch, tokens, width])
@@ -39,7 +40,8 @@ pub fn backward(
     d_outputs: &[CubeTensor],
     wanted: &[bool],
 ) -> Vec<Option<CubeTensor>> {
-    let (rows, mut products) = (as_matrix(x), Products::default());
+    let rows = as_matrix(x);
+    let mut products = Products::default();
     let mut all = vec![None];
     for ((weight, d_output), &trains) in weights.iter().zip(d_outputs).zip(&wanted[1..]) {
         let dy = as_matrix(d_output);

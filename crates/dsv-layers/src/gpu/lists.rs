@@ -89,7 +89,8 @@ fn join_list<F: Float>(parts: &Sequence<Box<[Quad]>>, out: &mut [Vector<F, Const
 /// `x` cut into tensors of this `shape`. They share its buffer where the device's alignment allows.
 pub fn split(x: &CubeTensor, shape: impl Into<Shape>) -> Vec<CubeTensor> {
     let shape = shape.into();
-    let (flat, each) = (view(x, [len(x)]), shape.num_elements());
+    let flat = view(x, [len(x)]);
+    let each = shape.num_elements();
     let ranges = (0..len(x) / each).map(|index| index * each..(index + 1) * each);
     let piece = |values| view(&slice(flat.clone(), &[values]), shape.clone());
     ranges.map(piece).collect()

@@ -98,7 +98,8 @@ fn backward(
     d_outputs: Vec<CubeTensor>,
     wanted: &[bool],
 ) -> Vec<Option<CubeTensor>> {
-    let (d, whole) = (&d_outputs[0], |x: &CubeTensor| Some(x.clone()));
+    let d = &d_outputs[0];
+    let whole = |x: &CubeTensor| Some(x.clone());
     // Only activations need a gradient when the parameters are frozen.
     let activations = 1 + usize::from(matches!(layer, Layer::Residual));
     let sums = wanted.iter().skip(activations).any(|&it| it);

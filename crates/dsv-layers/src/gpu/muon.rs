@@ -165,7 +165,8 @@ fn sum_diagonal<F: Float>(x: &[F], traces: &mut [f32], side: u32) {
 /// Adds `shift` to the diagonal of each matrix in `[count, side, side]`, then divides the matrix by
 /// a power of its value in `divisors`. It works in place.
 fn shift_and_scale(x: &CubeTensor, shift: f32, divisors: Option<(&CubeTensor, f32)>) {
-    let (quads, unused) = (len(x) / 4, empty(x, [1], DType::F32));
+    let quads = len(x) / 4;
+    let unused = empty(x, [1], DType::F32);
     let (divisors, power) = divisors.unwrap_or((&unused, 0.0));
     with_float!(F of x, launch!(
         shift_then_divide::<F>,
@@ -192,7 +193,8 @@ fn shift_then_divide<F: Float>(
 ) {
     let at = ABSOLUTE_POS as u32;
     if at < quads {
-        let (line, column) = (at / (side / 4), at % (side / 4) * 4);
+        let line = at / (side / 4);
+        let column = at % (side / 4) * 4;
         let mut values = Quad::cast_from(x[ABSOLUTE_POS]);
         #[unroll]
         for i in 0..4usize {
@@ -241,7 +243,8 @@ fn subtract_updates<F: Float>(
     distance: f32,
     keep_average: f32,
 ) {
-    let (quads, averaged) = (values.index(0usize).len(), averages.len());
+    let quads = values.index(0usize).len();
+    let averaged = averages.len();
     #[unroll]
     for i in 0..values.len() {
         if CUBE_POS_Y as usize == i {

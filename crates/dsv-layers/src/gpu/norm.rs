@@ -83,7 +83,8 @@ impl<'a> Norm<'a> {
 
     fn parameters(&self) -> ParametersLaunch {
         let [scale, shift, table] = [self.scale, self.shift, self.table].map(buffer);
-        let (quads, tokens) = (self.form.quads, self.x.meta.shape()[1]);
+        let quads = self.form.quads;
+        let tokens = self.x.meta.shape()[1];
         let stride = usize::from(len(self.scale) > 4 * quads) * quads;
         ParametersLaunch::new(scale, shift, table, stride as u32, tokens as u32)
     }
@@ -123,7 +124,8 @@ impl<'a> Norm<'a> {
         addend: Option<&CubeTensor>,
         sums: bool,
     ) -> [Option<CubeTensor>; 3] {
-        let (x, (cubes, grid)) = (self.x, self.grid());
+        let x = self.x;
+        let (cubes, grid) = self.grid();
         let shape @ [batch, _, width] = x.meta.shape().dims();
         let dx = empty(x, shape, x.dtype);
         let partial = empty(x, [2 * batch, cubes, width], DType::F32);

@@ -52,7 +52,8 @@ struct Lane {
 impl SideStream {
     /// On the primary context of device `index`, which is the one that CubeCL uses.
     pub fn new(index: usize, client: &Client) -> Result<Self, DriverError> {
-        let (context, mut version) = (CudaContext::new(index)?, 0);
+        let context = CudaContext::new(index)?;
+        let mut version = 0;
         // SAFETY: the call writes one integer.
         unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
         let events = [context.new_event(None)?, context.new_event(None)?];

@@ -72,7 +72,8 @@ fn sum_rows(x: &CubeTensor) -> CubeTensor {
     if rows == 1 {
         return x.clone();
     }
-    let (out, quads) = (empty(x, [groups, 1, width], DType::F32), width as u32 / 4);
+    let out = empty(x, [groups, 1, width], DType::F32);
+    let quads = width as u32 / 4;
     let cubes = CubeCount::new_2d(quads.div_ceil(STRIP), groups as u32);
     launch!(
         sum_columns,
@@ -89,7 +90,8 @@ fn sum_rows(x: &CubeTensor) -> CubeTensor {
 
 #[cube(launch_unchecked)]
 fn sum_columns(x: &[Quad], out: &mut [Quad], rows: u32, quads: u32) {
-    let (group, column) = (CUBE_POS_Y, CUBE_POS_X * STRIP + UNIT_POS % STRIP);
+    let group = CUBE_POS_Y;
+    let column = CUBE_POS_X * STRIP + UNIT_POS % STRIP;
     let mut sum = Quad::new(0.0f32);
     if column < quads {
         for row in range_stepped(UNIT_POS / STRIP, rows, comptime!(CUBE / STRIP)) {

@@ -11,13 +11,7 @@ use crate::thin::Sieve;
 const MOST_SNAPSHOTS: usize = 100;
 const MOST_CHANGES: usize = 500;
 
-#[derive(Deserialize, Serialize)]
-#[serde(rename_all(serialize = "camelCase"))]
-struct Snapshot {
-    step: u64,
-    sparse_below: Option<f32>,
-    blocks: Vec<Block>,
-}
+type Snapshot = crate::records::AttentionLine<Block>;
 
 #[derive(Deserialize, Serialize)]
 struct Block {

@@ -8,13 +8,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
+use crate::records::VERSION;
 
-/// The newest version of every JSON file that the page reads.
-const VERSION: u64 = 1;
-
-pub fn check_version(path: &Path, version: Option<u64>, newest: u64) -> Result<(), Error> {
+pub fn check_version(path: &Path, version: Option<u64>, newest: u32) -> Result<(), Error> {
     match version {
-        Some(version) if version > newest => Err(Error::Newer {
+        Some(version) if version > newest.into() => Err(Error::Newer {
             path: path.to_owned(),
             version,
         }),
@@ -36,7 +34,8 @@ pub fn json_lines<T: DeserializeOwned>(
 ) -> Result<(), Error> {
     let unreadable = |error| Error::unreadable(path, error);
     let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
-    let (mut line, mut number) = (Vec::new(), 0);
+    let mut line = Vec::new();
+    let mut number = 0;
     loop {
         line.clear();
         number += 1;

@@ -3,36 +3,12 @@
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::files::json;
 use crate::Error;
 use crate::picture::data_url;
-
-/// A half-open range of positions in the sequence.
-type Span = [usize; 2];
-
-#[derive(Deserialize)]
-struct File {
-    step: u64,
-    caption: String,
-    grid: [usize; 3],
-    order: Vec<usize>,
-    groups: Vec<Group<Span, Vec<Span>>>,
-    frames: Vec<String>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Group<Queries, Head> {
-    queries: Queries,
-    blocks: Vec<Block<Head>>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Block<Head> {
-    block: usize,
-    heads: Vec<Head>,
-}
+use crate::records::{Block, Group, Keys as File, Span};
 
 /// One bit for each token in raster order, the lowest first, in base64. Unlike spans, its size
 /// does not grow when single keys are selected.
@@ -93,7 +69,7 @@ impl File {
                 self.frames.len()
             ));
         }
-        let has_heads = |group: &Group<Span, Vec<Span>>| {
+        let has_heads = |group: &Group| {
             !group.blocks.is_empty() && group.blocks.iter().all(|block| !block.heads.is_empty())
         };
         if self.groups.is_empty() || !self.groups.iter().all(has_heads) {
@@ -102,7 +78,7 @@ impl File {
         Ok(())
     }
 
-    fn masks(&self, group: &Group<Span, Vec<Span>>) -> Result<Group<Mask, Mask>, String> {
+    fn masks(&self, group: &Group) -> Result<Group<Mask, Mask>, String> {
         let blocks = group.blocks.iter().map(|block| {
             let heads = block.heads.iter().map(|spans| self.mask(spans));
             Ok(Block {

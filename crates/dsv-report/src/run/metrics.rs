@@ -13,26 +13,14 @@ use crate::thin::spread;
 /// About one for each pixel of a chart's width.
 pub const MOST_POINTS: usize = 600;
 
-#[derive(Deserialize)]
-struct Line {
-    step: u64,
-    stage: u8,
-    seconds: f64,
-    loss: Option<f64>,
-    held_out_loss: Option<f64>,
-    density: Option<f64>,
-    recall: Option<f64>,
-    skill: Option<f64>,
-    parts: Option<Parts>,
-    guard: Option<Guard>,
-}
+type Line = crate::Step<Guard, Parts>;
 
 #[derive(Default, Deserialize)]
 struct Guard {
-    gap: Option<f64>,
-    smoothed_gap: Option<f64>,
-    tolerance: Option<f64>,
-    boost: Option<f64>,
+    gap: Option<f32>,
+    smoothed_gap: Option<f32>,
+    tolerance: Option<f32>,
+    boost: Option<f32>,
 }
 
 /// A value at a step, and the training time up to that step's end.
@@ -100,27 +88,28 @@ impl Metrics {
             self.switch = Some((self.steps, self.seconds));
         }
         self.steps = line.step;
-        self.seconds += line.seconds;
-        self.bad_steps += u64::from(line.loss.is_none());
+        self.seconds += f64::from(line.seconds);
+        self.bad_steps += u64::from(line.loss.is_nan());
+        let known = |value: f32| value.is_finite().then_some(value);
 
         let stage = self.stages.entry(line.stage).or_default();
-        stage.add(line.seconds, line.parts);
-        if let (2, Some(density)) = (line.stage, line.density) {
+        stage.add(line.seconds.into(), line.parts);
+        if let (2, Some(density)) = (line.stage, known(line.density).map(f64::from)) {
             let mean = self.sparse_density.get_or_insert(density);
             *mean += (density - *mean) / stage.steps as f64;
         }
 
         let (step, seconds) = (line.step as f64, self.seconds);
-        let point = |value| Point {
+        let point = |value: f32| Point {
             step,
             seconds,
-            value,
+            value: value.into(),
         };
         self.held_out.extend(line.held_out_loss.map(point));
         let guard = line.guard.unwrap_or_default();
         for (name, value) in [
-            ("loss", line.loss),
-            ("density", line.density),
+            ("loss", known(line.loss)),
+            ("density", known(line.density)),
             ("recall", line.recall),
             ("skill", line.skill),
             ("gap", guard.gap),

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::Error;
+use crate::{Error, records};
 use attention::Attention;
 use keys::Keys;
 pub use metrics::{MOST_POINTS, Metrics, Point};
@@ -36,18 +36,18 @@ pub struct Run {
 impl Run {
     /// An optional file that is damaged adds to `warnings`, and is left out.
     pub fn read(folder: &Path, label: String, warnings: &mut Warnings) -> Result<Self, Error> {
-        if !folder.join(settings::FILE).exists() {
-            let cause = format!("is not a run's folder: it has no {}", settings::FILE);
+        if !folder.join(records::SETTINGS).exists() {
+            let cause = format!("is not a run's folder: it has no {}", records::SETTINGS);
             return Err(Error::file(folder, cause));
         }
-        let settings = settings::read(&folder.join(settings::FILE))?;
-        let metrics = Metrics::read(&folder.join("metrics.jsonl"))?;
+        let settings = settings::read(&folder.join(records::SETTINGS))?;
+        let metrics = Metrics::read(&folder.join(records::METRICS))?;
         Ok(Self {
             label,
             attention: warnings
-                .optional(&folder.join("attention.jsonl"), Attention::read)?
+                .optional(&folder.join(records::ATTENTION), Attention::read)?
                 .flatten(),
-            keys: warnings.optional(&folder.join("keys.json"), Keys::read)?,
+            keys: warnings.optional(&folder.join(records::KEYS), Keys::read)?,
             samples: samples::list(folder, &settings, metrics.steps, warnings)?,
             settings,
             metrics,

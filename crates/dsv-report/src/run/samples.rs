@@ -3,23 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
 use super::files::json;
 use super::{Settings, Warnings};
 use crate::Error;
-
-#[derive(Deserialize)]
-struct Index {
-    step: u64,
-    samples: Vec<Entry>,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    file: String,
-    prompt: String,
-}
+use crate::records::{SAMPLE, SAMPLE_INDEX, SAMPLES, SampleEntry, SampleIndex, step_of};
 
 pub struct Sample {
     pub step: u64,
@@ -36,12 +23,12 @@ pub fn list(
 ) -> Result<Vec<Sample>, Error> {
     let mut samples = Vec::new();
     for folder in warnings
-        .optional(&run.join("samples"), step_folders)?
+        .optional(&run.join(SAMPLES), step_folders)?
         .unwrap_or_default()
     {
         samples.extend(warnings.optional(&folder, read_index)?.unwrap_or_default());
     }
-    let path = run.join("sample.gif");
+    let path = run.join(SAMPLE);
     if samples.is_empty() && path.exists() {
         let prompt = settings
             .get("sample.prompt")
@@ -60,7 +47,7 @@ fn step_folders(samples: &Path) -> Result<Vec<PathBuf>, Error> {
     let mut folders = Vec::new();
     for entry in fs::read_dir(samples).map_err(unreadable)? {
         let entry = entry.map_err(unreadable)?;
-        if entry.file_name().to_string_lossy().starts_with("step-") {
+        if step_of(&entry.file_name().to_string_lossy()).is_some() {
             folders.push(entry.path());
         }
     }
@@ -69,9 +56,9 @@ fn step_folders(samples: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 fn read_index(folder: &Path) -> Result<Vec<Sample>, Error> {
-    let path = folder.join("index.json");
-    let Index { step, samples } = json(&path)?;
-    let locate = |Entry { file, prompt }| {
+    let path = folder.join(SAMPLE_INDEX);
+    let SampleIndex { step, samples, .. } = json(&path)?;
+    let locate = |SampleEntry { file, prompt }| {
         if Path::new(&file).file_name() != Some(file.as_ref()) {
             return Err(Error::file(
                 &path,

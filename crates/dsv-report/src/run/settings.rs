@@ -7,9 +7,8 @@ use std::path::Path;
 use toml::{Table, Value};
 
 use super::files::check_version;
-use crate::{CONFIG_VERSION, Error};
-
-pub const FILE: &str = "run.toml";
+use crate::Error;
+use crate::records::CONFIG_VERSION;
 
 /// Each value under its dotted key, such as `data.size`.
 pub type Settings = BTreeMap<String, String>;

@@ -48,7 +48,7 @@ function drawDecisions(width, run) {
 }
 
 function describeDecisions({ snapshots, decisions, allDecisions }) {
-  const { blocks, sparseBelow } = snapshots.at(-1);
+  const { blocks, sparse_below: sparseBelow } = snapshots.at(-1);
   return [
     `At the end, ${blocks.filter((block) => block.sparse).length} of ${count(blocks.length, "block")} ran sparse.`,
     sparseBelow == null ? "" : ` Sparse attention is faster below a density of ${digits(sparseBelow, 2)}.`,

@@ -9,11 +9,11 @@ use burn::module::Module;
 use burn::tensor::{Gradients, Tensor};
 use dsv_dit::{BlockModel, Rope, SelfAttention, flow_loss};
 use dsv_layers::with_gradient;
+use dsv_pipeline::ShardedModel;
 
 use crate::Error;
 use crate::batch::Batch;
 use crate::parameters::{gradients, take_gradient, values};
-use crate::ranks::ShardedModel;
 
 /// The inputs of one part, cut off from whatever computed them.
 struct Leaves {
@@ -108,13 +108,18 @@ impl<M: BlockModel> Pass<'_, M> {
     /// Returns what the batch adds to the loss.
     pub fn run(&self, batch: &Batch, sums: &mut Sums) -> Result<Tensor<1>, Error> {
         let layers = self.model.layers();
-        let sharding = &self.model.sharding;
+        // With shards, a rank keeps its part of each gradient's sum over all ranks.
+        let keep = |gradients: Vec<Tensor<1>>| match self.model.sharding.sharers() {
+            Some(group) => gradients
+                .into_iter()
+                .map(|it| group.reduce_scatter(it))
+                .collect(),
+            None => Ok(gradients),
+        };
         let embedding_trains = !values(self.model.local.parts().0).is_empty();
         let embedding = self.model.embedding().train();
-        let (noisy, text) = (
-            batch.noisy.clone().autodiff(),
-            batch.text.clone().autodiff(),
-        );
+        let noisy = batch.noisy.clone().autodiff();
+        let text = batch.text.clone().autodiff();
         let (embedded, tracked) = M::forward_embedding(&embedding, noisy, &batch.times, text);
         let conditioning = Vec::from_iter(tracked.iter().cloned().map(Tensor::inner));
         let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
@@ -162,7 +167,7 @@ impl<M: BlockModel> Pass<'_, M> {
             let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
             (self.turn)();
             let mut found = loss.backward();
-            sums.add(layers + 1, sharding.keep(gradients(&head, &mut found))?);
+            sums.add(layers + 1, keep(gradients(&head, &mut found))?);
             (loss.inner(), leaves.pass_back(&mut found, &mut totals))
         };
         let earlier = sums.loss.take().into_iter();
@@ -179,7 +184,7 @@ impl<M: BlockModel> Pass<'_, M> {
             };
             let mut found = with_gradient(output, upstream).backward();
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(index + 1, sharding.keep(gradients(&block, &mut found))?);
+            sums.add(index + 1, keep(gradients(&block, &mut found))?);
         }
 
         if embedding_trains {
@@ -187,7 +192,7 @@ impl<M: BlockModel> Pass<'_, M> {
             let seeds = pairs.filter_map(|(output, total)| Some(with_gradient(output, total?)));
             let seed = seeds.fold(with_gradient(embedded, upstream), Tensor::add);
             let mut found = seed.backward();
-            sums.add(0, sharding.keep(gradients(&embedding, &mut found))?);
+            sums.add(0, keep(gradients(&embedding, &mut found))?);
         }
         Ok(loss)
     }

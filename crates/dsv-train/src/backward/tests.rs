@@ -5,13 +5,13 @@ use std::cell::RefCell;
 use burn::tensor::Device;
 use dsv_attention::{AttentionConfig, Density, Unit};
 use dsv_dit::{DenseAttention, Dit, DitConfig, Preset, TokenOrder};
+use dsv_pipeline::WeightSharding;
 use dsv_random::Key;
 
 use super::*;
 use crate::batch::items;
 use crate::device::read;
 use crate::parameters::with_values;
-use crate::ranks::WeightSharding;
 
 const LAYERS: usize = 3;
 
@@ -31,7 +31,8 @@ fn shaken(model: Dit) -> Dit {
 }
 
 fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
-    let (device, mut config) = (Device::flex(), DitConfig::new(Preset::Tiny, 3, 8));
+    let device = Device::flex();
+    let mut config = DitConfig::new(Preset::Tiny, 3, 8);
     config.layers = LAYERS;
     let order = TokenOrder::new(latent, 32).unwrap();
     let [noisy, velocity] = [1, 2].map(|key| random(key, order.token_shape(), 2));
@@ -48,10 +49,7 @@ fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
 
 fn alone(model: &Dit) -> ShardedModel<Dit> {
     let sharding = WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None);
-    ShardedModel {
-        local: model.clone(),
-        sharding: sharding.unwrap(),
-    }
+    sharding.unwrap().hold(model.clone())
 }
 
 #[test]
@@ -86,7 +84,8 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
             assert!(largest(loss - whole_loss.clone().inner()) < 1e-6);
             assert_eq!(found.len(), expected.len());
             for (at, (found, expected)) in found.into_iter().zip(&expected).enumerate() {
-                let (gap, size) = (largest(found - expected.clone()), largest(expected.clone()));
+                let gap = largest(found - expected.clone());
+                let size = largest(expected.clone());
                 assert!(
                     size > 0.0 && gap <= 1e-4 * size,
                     "parameter {at}: {gap} of {size}"

@@ -9,19 +9,18 @@ use std::path::Path;
 use burn::tensor::Device;
 use dsv_attention::SparseAttention;
 use dsv_dit::{BlockModel, Parameters};
+use dsv_pipeline::{Wan, WeightSharding};
 use dsv_weights::Hub;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
 use crate::hub::with_hub;
-use crate::ranks::WeightSharding;
 use crate::run::Run;
 use crate::{Error, Event, Report, Settings};
-use diffusers::Transformer;
 
 pub(crate) enum Base {
     Run(Run),
-    Diffusers(Box<Transformer>),
+    Diffusers(Box<Wan>),
 }
 
 impl Base {
@@ -36,14 +35,14 @@ impl Base {
                 name.display()
             )));
         }
-        Ok(Self::Diffusers(Box::new(Transformer::open(name, hub)?)))
+        Ok(Self::Diffusers(Box::new(Wan::open(name, hub)?)))
     }
 
-    /// The settings that its weights were trained with, as far as it tells.
-    pub fn settings(&self) -> Result<Settings, Error> {
-        match self {
+    /// The settings that the weights of `name` were trained with, as far as it tells.
+    pub fn settings(name: &Path, hub: &Hub) -> Result<Settings, Error> {
+        match Self::open(name, hub)? {
             Self::Run(run) => run.settings()?.heritage(),
-            Self::Diffusers(transformer) => transformer.settings(),
+            Self::Diffusers(wan) => diffusers::settings(&wan, name),
         }
     }
 }
@@ -58,7 +57,10 @@ pub(crate) fn check<M: BlockModel>(config: &Config, report: &mut Report) -> Resu
             name,
             format!("it is a Wan model, and this program trains {:?}", M::NAME),
         )),
-        Base::Diffusers(model) => model.weights(&config.dit()).map(|_| !model.is_exported()),
+        Base::Diffusers(wan) => {
+            wan.weights(&config.dit())?;
+            Ok(wan.extra_file(diffusers::SETTINGS)?.is_none())
+        }
         Base::Run(run) => run
             .settings()?
             .resolve()?
@@ -92,8 +94,8 @@ pub(crate) fn first_model<M: BlockModel>(
     };
     let (model, saved, source) = match Base::open(name, &Hub::from_env())? {
         Base::Run(run) => {
-            let (theirs, checkpoint) =
-                (run.settings()?.resolve()?, run.trained_checkpoint(report)?);
+            let theirs = run.settings()?.resolve()?;
+            let checkpoint = run.trained_checkpoint(report)?;
             let model = match theirs.lora.is_on() {
                 true => merged(&checkpoint, &theirs, config.weights, sharding)?,
                 false => checkpoint.model(&theirs, config.weights, sharding)?,
@@ -102,9 +104,9 @@ pub(crate) fn first_model<M: BlockModel>(
             let saved = Some(checkpoint.attention()?.tensors).filter(|it| !it.is_empty());
             (model, saved, source)
         }
-        Base::Diffusers(transformer) => (
-            transformer.load(&config.dit(), sharding)?,
-            predictors::read(&transformer.place)?,
+        Base::Diffusers(wan) => (
+            wan.load(sharding)?,
+            predictors::read(&wan)?,
             name.display().to_string(),
         ),
     };

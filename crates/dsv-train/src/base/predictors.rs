@@ -6,7 +6,7 @@ use std::path::Path;
 
 use burn::tensor::TensorData;
 use dsv_attention::SparseAttention;
-use dsv_weights::Place;
+use dsv_pipeline::Wan;
 
 use crate::Error;
 use crate::tensor_file::{self, Entry, TensorFile};
@@ -33,8 +33,8 @@ pub(crate) fn write(path: &Path, tensors: Tensors) -> Result<(), Error> {
     tensor_file::write(path, fields, entries.collect()).map_err(Error::io(path))
 }
 
-pub(super) fn read(place: &Place) -> Result<Option<Tensors>, Error> {
-    let Some(path) = super::diffusers::optional(place, FILE)? else {
+pub(super) fn read(wan: &Wan) -> Result<Option<Tensors>, Error> {
+    let Some(path) = wan.extra_file(FILE)? else {
         return Ok(None);
     };
     let damaged = |cause| {

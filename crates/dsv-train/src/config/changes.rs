@@ -49,7 +49,8 @@ impl Settings {
     }
 
     fn resolve_keeping(&self, saved: &Self, keys: &[&str]) -> Result<Config, Error> {
-        // The change is named first: it may be why the settings are at odds with one another.
+        // Report a forbidden change before validating, since it may be what makes the settings
+        // invalid.
         let config = self.over(saved).complete()?;
         if let Some(change) = first_change(&saved.resolve()?, &config, keys)? {
             return Err(Error::Config(format!(

@@ -4,10 +4,12 @@ use dsv_attention::AttentionConfig;
 use dsv_data::{Aspect, Size};
 use dsv_dit::{DitConfig, PATCH, Preset};
 use dsv_kernels::{Density, Unit};
+use dsv_report::records::CONFIG_VERSION;
 
-use super::{
-    Codec, Config, Data, Decay, Eval, Lora, Model, OptimizerKind, Sample, Settings, Text, Train,
-    VERSION, Weights, recipe,
+use super::Settings;
+use super::lora::Lora;
+use super::schema::{
+    Codec, Config, Data, Decay, Eval, Model, OptimizerKind, Sample, Text, Train, Weights,
 };
 use crate::Error;
 
@@ -17,16 +19,8 @@ const FACTOR: usize = 8;
 const TINY_TOKENS: usize = 2048;
 const MAX_CHANNELS: usize = 48;
 
-pub(super) fn defaults(given: &Settings) -> Result<Config, Error> {
-    let mut config = of_version_1(given)?;
-    if given.get("version")?.unwrap_or(VERSION) > 1 {
-        recipe::update(&mut config, given)?;
-    }
-    Ok(config)
-}
-
 /// Stored runs rest on these, so they never change.
-fn of_version_1(given: &Settings) -> Result<Config, Error> {
+pub(super) fn of_version_1(given: &Settings) -> Result<Config, Error> {
     let preset: Preset = given.get("model.preset")?.unwrap_or_default();
     let tiny = preset == Preset::Tiny;
     let size = match given.get("data.size")? {
@@ -53,9 +47,10 @@ fn of_version_1(given: &Settings) -> Result<Config, Error> {
     } = DitConfig::new(preset, 0, 0);
 
     let mut config = Config {
-        version: VERSION,
+        version: CONFIG_VERSION,
         seed: 0,
         weights: Weights::Ema,
+        precision: None,
         architecture: None,
         device: Default::default(),
         out: None,

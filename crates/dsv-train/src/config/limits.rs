@@ -67,7 +67,7 @@ impl Config {
         self.dit().validate()?;
         self.attention.validate_for(self.model.layers)?;
         if self.codec.model.is_none() {
-            self.token_orders(&DctCodec::new(self.codec.factor, self.codec.channels)?)?;
+            self.check_sizes(&DctCodec::new(self.codec.factor, self.codec.channels)?)?;
         }
         Ok(())
     }

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use dsv_comm::{ContextConfig, CudaTransport};
-use dsv_planner::{Cluster, Layout, Model, Order, Routing, Strategy, Work};
+use dsv_planner::{Cluster, Layout, Order, Routing, Strategy, Work};
 use serde::Deserialize;
 
-use super::Config;
 use crate::Error;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -57,8 +56,8 @@ impl Default for Parallel {
 
 impl Parallel {
     /// Refuses what `ranks` in all cannot do.
-    pub fn check(&self, config: &Config, ranks: usize) -> Result<(), Error> {
-        let (replicas, accumulate) = (self.replicas, config.train.accumulate);
+    pub fn check(&self, ranks: usize, accumulate: usize, lora: bool) -> Result<(), Error> {
+        let replicas = self.replicas;
         let heads = self.head_ranks.unwrap_or(1);
         let problem = if !ranks.is_multiple_of(replicas) {
             format!("parallel.replicas is {replicas}, which does not divide the {ranks} ranks")
@@ -72,7 +71,7 @@ impl Parallel {
             format!(
                 "parallel.head_ranks is {heads}, which does not divide a sequence's {each} ranks"
             )
-        } else if self.shard && config.lora.is_on() {
+        } else if self.shard && lora {
             "parallel.shard does not work with LoRA; leave one of them out".to_owned()
         } else {
             return Ok(());
@@ -90,21 +89,11 @@ impl Parallel {
         (context.replicas, context.sharded) = (self.replicas, self.shard);
         (context.layout, context.cluster, context.work) = (self.layout, self.cluster()?, work);
         if self.head_ranks.is_some() || self.routing.is_some() {
-            let (heads, routing) = (
-                self.head_ranks.unwrap_or(1),
-                self.routing.unwrap_or_default(),
-            );
+            let heads = self.head_ranks.unwrap_or(1);
+            let routing = self.routing.unwrap_or_default();
             let sp_groups = ranks / self.replicas / heads;
             context.strategy = Some(Strategy::new(heads, sp_groups, Order::HeadsInside, routing));
         }
         Ok(context)
-    }
-}
-
-impl Config {
-    /// The model as the planner sees it.
-    pub fn planned_model(&self) -> Model {
-        let model = &self.model;
-        Model::new(model.layers, model.heads, model.head_dim, model.ffn_dim)
     }
 }

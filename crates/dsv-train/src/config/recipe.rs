@@ -56,8 +56,8 @@ fn from_scratch(config: &mut Config, given: &Settings) -> Result<(), Error> {
     if !has_stage_1 && OF_THE_LEARNED.iter().all(|key| given.value(key).is_none()) {
         attention.selector = SelectorKind::Pooled;
     }
-    attention.tail = false;
     if config.model.preset == Preset::Tiny {
+        attention.tail = false;
         attention.near = 1;
     } else {
         attention.near = 3;
@@ -69,7 +69,8 @@ fn from_scratch(config: &mut Config, given: &Settings) -> Result<(), Error> {
         .unwrap_or(attention.selector)
         == SelectorKind::Pooled
     {
-        // No stage 1 waits for the profile, and a profiled step takes half as long again.
+        // Profile less often: no stage 1 depends on it, and a profiled step takes 1.5 times as
+        // long.
         attention.profile_every = 50;
     }
 

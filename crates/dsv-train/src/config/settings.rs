@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use dsv_dit::Preset;
+use dsv_report::records::CONFIG_VERSION;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-use super::defaults::defaults;
-use super::{Config, VERSION, mistakes};
+use super::mistakes;
 use crate::Error;
 
 /// Any of the keys of a config file. Those left out take their defaults when a job starts, which is
 /// also when keys and values are checked.
 #[derive(Clone, Debug, Default)]
-pub struct Settings(Table);
+pub struct Settings(pub(super) Table);
 
 impl Settings {
     /// Reads a TOML file.
@@ -39,7 +39,7 @@ impl Settings {
             )
         })?;
         match settings.get::<u32>("version")? {
-            Some(version) if version > VERSION => Err(Error::file(
+            Some(version) if version > CONFIG_VERSION => Err(Error::file(
                 path,
                 format!("written for config version {version}; use a newer dsv"),
             )),
@@ -52,7 +52,7 @@ impl Settings {
         let mut value =
             Value::try_from(value).map_err(|error| Error::Config(format!("{key}: {error}")))?;
         if key == "model.preset" && self.value(key).is_some_and(|old| *old != value) {
-            // The sizes beside the old preset are not meant for the new one.
+            // Drop the sizes that were set for the old preset.
             self.0.remove("model");
         }
         for name in key.rsplit('.') {
@@ -112,42 +112,15 @@ impl Settings {
             })
     }
 
-    pub(crate) fn resolve(&self) -> Result<Config, Error> {
-        let config = self.complete()?;
-        config.validate()?;
-        Ok(config)
-    }
-
-    /// Fills in the defaults, and checks keys and types but not ranges.
-    pub(crate) fn complete(&self) -> Result<Config, Error> {
-        let known = Self::parse(toml::to_string(&defaults(self)?))?;
-        let table = self.over(&known).0;
-        serde_path_to_error::deserialize(Value::Table(table))
-            .map_err(|error| mistakes::explain(&error, &known.0))
-    }
-
     /// The text of a config file.
     pub(crate) fn to_toml(&self) -> String {
-        format!("version = {VERSION}\n\n{}", self.0)
+        format!("version = {CONFIG_VERSION}\n\n{}", self.0)
     }
 
     pub(crate) fn over(&self, under: &Self) -> Self {
         let mut merged = under.clone();
         merge(&mut merged.0, self.0.clone());
         merged
-    }
-
-    /// The settings as a run would keep them.
-    pub(super) fn of(config: &Config) -> Result<Self, Error> {
-        Self::parse(Ok(config.to_toml()?))
-    }
-
-    /// A config goes through text, where an f32 keeps its short spelling.
-    fn parse(text: Result<String, toml::ser::Error>) -> Result<Self, Error> {
-        let text = text.map_err(|error| Error::Config(error.to_string()))?;
-        text.parse()
-            .map(Self)
-            .map_err(|error| Error::Config(error.to_string()))
     }
 }
 

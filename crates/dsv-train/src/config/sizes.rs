@@ -1,8 +1,6 @@
 //! What a config's clip sizes come to under a codec.
 
-use std::collections::BTreeMap;
-
-use dsv_data::Size;
+use dsv_data::{Example, Size};
 use dsv_dit::{PATCH, TokenOrder};
 use dsv_encoders::VideoCodec;
 
@@ -11,18 +9,27 @@ use crate::Error;
 use crate::crop::Crop;
 
 impl Config {
-    /// The order of each bucket's tokens, or why `codec` cannot take a bucket.
-    pub fn token_orders(
-        &self,
-        codec: &dyn VideoCodec,
-    ) -> Result<BTreeMap<Size, TokenOrder>, Error> {
+    /// Refuses buckets and crops that `codec` cannot take.
+    pub fn check_sizes(&self, codec: &dyn VideoCodec) -> Result<(), Error> {
         self.check_size()?;
         self.crop(codec)?;
-        let order = |&size: &Size| {
-            let shape = codec.latent_shape(size.dims())?;
-            Ok((size, TokenOrder::new(shape, self.attention.group)?))
-        };
-        self.buckets()?.sizes().iter().map(order).collect()
+        for size in self.buckets()?.sizes() {
+            TokenOrder::new(codec.latent_shape(size.dims())?, self.attention.group)?;
+        }
+        Ok(())
+    }
+
+    /// The size at which the model sees a cached clip.
+    pub fn trained_size(&self, example: &Example) -> Size {
+        self.data.crop_from.map_or(example.size, |_| self.data.size)
+    }
+
+    /// The bucket that is sampled at.
+    pub fn sample_size(&self) -> Result<Size, Error> {
+        Ok(match self.sample.aspect {
+            Some(aspect) => self.buckets()?.size_for(aspect),
+            None => self.data.size,
+        })
     }
 
     /// `None` unless the config asks for crops.
@@ -39,7 +46,7 @@ impl Config {
     }
 
     /// Refuses a size that tokens do not tile, and offers the nearest that they do.
-    pub fn check_size(&self) -> Result<(), Error> {
+    fn check_size(&self) -> Result<(), Error> {
         let (size, unit) = (self.data.size, self.codec.factor * PATCH);
         let [frames, height, width] = size.dims();
         if height % unit == 0 && width % unit == 0 {

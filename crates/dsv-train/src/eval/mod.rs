@@ -3,20 +3,19 @@
 mod samples;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Tensor;
-use dsv_attention::{HeadMeasurement, SparseAttention};
+use dsv_attention::HeadMeasurement;
 use dsv_data::Example;
 use dsv_dit::{BlockModel, Dit, flow_loss};
+use dsv_pipeline::{Pipeline, View};
 use serde::Serialize;
 
 use crate::batch::{Draw, HostBatch};
+use crate::config::Config;
 use crate::device::read;
-use crate::network::Network;
-use crate::ranks::ShardedModel;
-use crate::view::View;
+use crate::load::Trained;
 use crate::{Error, Ranks, Report, Settings, data};
 pub use samples::{SampleEvaluation, SampleQuality};
 
@@ -69,29 +68,25 @@ pub struct AttentionEvaluation {
 
 /// `examples` must not be empty. `watch` is shown each block's queries, keys and values.
 pub(crate) fn held_out_loss(
-    (network, model): (&Network, &ShardedModel<impl BlockModel>),
-    attention: &SparseAttention,
+    mut pipeline: Pipeline<impl BlockModel>,
+    config: &Config,
     examples: &[Example],
     watch: impl Fn(&View, usize, [&Tensor<4>; 3]) -> Result<(), dsv_attention::Error>,
 ) -> Result<f32, Error> {
-    let (config, encoders) = (&network.config, &network.encoders);
-    let mut total = Tensor::<1>::from_floats([0.0], &network.device);
-    let mut attentions = BTreeMap::new();
+    let mut total = Tensor::<1>::from_floats([0.0], pipeline.device());
     for index in 0..config.train.eval_samples {
         let draw = Draw::held_out(examples, index, config);
-        let size = draw.size(encoders);
-        let attention = attentions
-            .entry(size)
-            .or_insert_with(|| network.attention_at(attention, size));
-        let view = network.view(attention, size, 1)?;
-        let batch = HostBatch::new(&[draw], encoders)?
-            .upload(network)
+        pipeline.set_size(draw.size())?;
+        let view = pipeline.view(1)?;
+        let batch = HostBatch::new(&[draw], &pipeline.encoders)?
+            .upload(&pipeline)
             .own(&view);
-        let predicted = view.velocity(model, batch.inputs(), |block, x| watch(&view, block, x))?;
+        let predicted =
+            pipeline.velocity(&view, batch.inputs(), |block, x| watch(&view, block, x))?;
         total = total + flow_loss(predicted, batch.velocity) * view.share;
     }
     // Every replica evaluates every clip, since sharded weights need all ranks in step.
-    if let Some(context) = &network.context {
+    if let Some(context) = &pipeline.context {
         total = context.sequence().all_reduce(total)?;
     }
     Ok(read(total)?[0] / config.train.eval_samples as f32)
@@ -123,11 +118,14 @@ fn measure<M: BlockModel>(
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Evaluation, Error> {
-    let (network, model, step) = Network::load::<M>(run, settings, ranks, report)?;
-    let features = samples::open(&network, ranks, report)?;
-    let (config, attention) = (&network.config, &network.attention);
+    let Trained {
+        config,
+        pipeline,
+        step,
+    } = &Trained::<M>::open(run, settings, ranks, report)?;
+    let features = samples::open(config, pipeline.device(), ranks, report)?;
     let examples = ranks
-        .leader_first(|| data::dataset(config, &network.encoders, report))?
+        .leader_first(|| data::dataset(config, &pipeline.encoders, report))?
         .held_out;
     if examples.is_empty() {
         return Err(Error::file(
@@ -137,15 +135,20 @@ fn measure<M: BlockModel>(
     }
     // By block, then head, then batch.
     let found = vec![vec![Vec::new(); config.model.heads]; config.model.layers];
-    let (found, weights) = (RefCell::new(found), (&network, &model));
-    let loss = held_out_loss(weights, attention, &examples, |view, block, tensors| {
-        let heads = view.measure_heads(block, tensors)?;
-        for (all, head) in found.borrow_mut()[block].iter_mut().zip(heads) {
-            all.push(head);
-        }
-        Ok(())
-    })?;
-    let dense = || held_out_loss(weights, &attention.dense(), &examples, |_, _, _| Ok(()));
+    let found = RefCell::new(found);
+    let loss = held_out_loss(
+        pipeline.clone(),
+        config,
+        &examples,
+        |view, block, tensors| {
+            let heads = view.measure_heads(block, tensors)?;
+            for (all, head) in found.borrow_mut()[block].iter_mut().zip(heads) {
+                all.push(head);
+            }
+            Ok(())
+        },
+    )?;
+    let dense = || held_out_loss(pipeline.dense(), config, &examples, |_, _, _| Ok(()));
 
     let mean = |heads: &[Vec<HeadMeasurement>]| {
         let mean = HeadMeasurement::mean(heads.iter().flatten());
@@ -163,11 +166,18 @@ fn measure<M: BlockModel>(
     };
     let found = found.into_inner();
     Ok(Evaluation {
-        step,
+        step: *step,
         held_out_loss: loss,
-        dense_held_out_loss: network.is_sparse().then(dense).transpose()?,
+        dense_held_out_loss: pipeline.is_sparse().then(dense).transpose()?,
         mean: mean(&found.concat()),
         blocks: found.iter().map(block).collect(),
-        samples: samples::measure(weights, &examples, features.as_ref(), ranks, report)?,
+        samples: samples::measure(
+            pipeline,
+            config,
+            &examples,
+            features.as_ref(),
+            ranks,
+            report,
+        )?,
     })
 }

@@ -1,17 +1,18 @@
 //! How far samples lie from real clips, and sparse samples from dense ones.
 
+use burn::tensor::Device;
 use dsv_data::{Example, Video};
 use dsv_dit::BlockModel;
 use dsv_encoders::ImageModel;
+use dsv_pipeline::Pipeline;
 use dsv_report::frechet_distance;
 use dsv_weights::Place;
 use serde::Serialize;
 
 use crate::batch::Draw;
+use crate::config::Config;
+use crate::generate::{Generated, PROMPTS_AT_ONCE, generate};
 use crate::hub::with_hub;
-use crate::network::Network;
-use crate::ranks::ShardedModel;
-use crate::sample::{Generated, PROMPTS_AT_ONCE, VideoSampler};
 use crate::{Error, Event, Ranks, Report};
 
 /// Samples of the held-out captions, beside those clips.
@@ -72,11 +73,12 @@ impl Set {
 
 /// The feature model, which only rank 0 needs, if samples are asked for.
 pub(super) fn open(
-    network: &Network,
+    config: &Config,
+    device: &Device,
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Option<ImageModel>, Error> {
-    let (config, device) = (&network.config.eval, &network.device);
+    let config = &config.eval;
     ranks.leader_first(|| {
         if config.samples == 0 || !ranks.leads() {
             return Ok(None);
@@ -90,30 +92,30 @@ pub(super) fn open(
 
 /// All ranks take part, and the one with the `features` gets the result.
 pub(super) fn measure(
-    (network, model): (&Network, &ShardedModel<impl BlockModel>),
+    pipeline: &Pipeline<impl BlockModel>,
+    config: &Config,
     examples: &[Example],
     features: Option<&ImageModel>,
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Option<SampleEvaluation>, Error> {
-    let (config, encoders) = (&network.config, &network.encoders);
-    let mut samplers = vec![VideoSampler::new(network, model, ranks)?];
-    if network.is_sparse() {
-        samplers.push(VideoSampler::new(network, model, ranks)?);
-        samplers[1].attention = network.attention.dense();
-    }
-    let (total, mut real) = (config.eval.samples, Set::default());
-    let mut sets = Vec::from_iter(samplers.iter().map(|_| Set::default()));
+    let encoders = &pipeline.encoders;
+    let mut pipelines = vec![pipeline.clone()];
+    pipelines.extend(pipeline.is_sparse().then(|| pipeline.dense()));
+    let total = config.eval.samples;
+    let mut real = Set::default();
+    let mut sets = Vec::from_iter(pipelines.iter().map(|_| Set::default()));
     let (mut squares, mut values) = (0, 0);
     let draws = (0..total).map(|at| (at, Draw::held_out(examples, at, config)));
     for chunk in Vec::from_iter(draws).chunks(PROMPTS_AT_ONCE) {
         let captions = Vec::from_iter(chunk.iter().map(|(_, draw)| draw.caption));
-        for ((at, draw), text) in chunk.iter().zip(samplers[0].embed(&captions)?) {
-            let (size, seed) = (draw.size(encoders), config.sample.seed + *at as u64);
+        for ((at, draw), text) in chunk.iter().zip(encoders.embed_all(&captions)?) {
+            let seed = config.sample.seed + *at as u64;
             let mut videos = Vec::new();
-            for (sampler, set) in samplers.iter().zip(&mut sets) {
+            for (pipeline, set) in pipelines.iter_mut().zip(&mut sets) {
+                pipeline.set_size(draw.size())?;
                 let Generated { video, seconds } =
-                    sampler.generate(text.clone(), size, seed, &mut drop)?;
+                    generate(pipeline, config, text.clone(), seed, ranks, &mut drop)?;
                 set.seconds.push(seconds);
                 if let Some((video, features)) = video.zip(features) {
                     set.add(&video, features)?;
@@ -127,9 +129,9 @@ pub(super) fn measure(
             }
             // A clip counts once, unless each draw is another crop of it.
             if let Some(features) = features
-                && (*at < examples.len().max(2) || encoders.crop.is_some())
+                && (*at < examples.len().max(2) || config.data.crop_from.is_some())
             {
-                real.add(&draw.video(config, encoders)?, features)?;
+                real.add(&draw.video(encoders)?, features)?;
             }
             report(Event::Sampling {
                 done: at + 1,

@@ -83,7 +83,7 @@ impl Optimizer {
         let values = values(model);
         let square =
             |(value, shape): (&Tensor<1>, &Option<_>)| shape.is_none().then(|| value.zeros_like());
-        // The product gives the average buffers of its own.
+        // Multiplying by 1 copies the weights, so the average has its own buffers.
         let copies = || values.iter().map(|value| value.clone() * 1.0).collect();
         Self {
             mean: values.iter().map(Tensor::zeros_like).collect(),
@@ -96,10 +96,8 @@ impl Optimizer {
     /// Takes the model and the gradients, so that a GPU can update every tensor in place. Only
     /// matrices decay.
     pub fn step<M: Module>(&mut self, model: M, step: Update, config: &Train) -> Result<M, Error> {
-        let (mut adamw, mut muon) = (
-            AdamWStep::new(step.number, step.rate),
-            MuonStep::new(step.rate),
-        );
+        let mut adamw = AdamWStep::new(step.number, step.rate);
+        let mut muon = MuonStep::new(step.rate);
         adamw.gradient_scale = (config.clip_norm / step.norm).min(1.0);
         adamw.average_decay = ema_decay(config, step.number);
         muon.gradient_scale = adamw.gradient_scale;

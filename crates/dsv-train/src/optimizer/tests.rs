@@ -23,7 +23,8 @@ fn follow(shape: [usize; 2], muon: bool, mut reference: ModuleOptimizer) {
     let mut config = Settings::default().resolve().unwrap().train;
     (config.weight_decay, config.clip_norm, config.ema) = (WEIGHT_DECAY, 2.0, 0.2);
     let mut ours = Param::from_tensor(random(0, shape));
-    let (mut theirs, mut average) = (ours.clone().train(), ours.val());
+    let mut theirs = ours.clone().train();
+    let mut average = ours.val();
     let mut optimizer = Optimizer::new(&ours, vec![muon.then_some(shape)], true);
 
     for (number, rate, norm, kept) in [

@@ -27,7 +27,8 @@ impl Lines {
                 .append(true)
                 .create(true)
                 .open(&path)?;
-            let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
+            let mut reader = BufReader::new(&file);
+            let mut line = Vec::new();
             let (mut read, mut end) = (0, 0);
             // A line without its end was cut short.
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {

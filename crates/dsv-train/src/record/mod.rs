@@ -1,40 +1,30 @@
 //! What a run writes about itself, for `dsv report` and TensorBoard. Only rank 0 writes.
 
-mod gallery;
-mod keys;
 mod lines;
+
+use std::fs;
+use std::path::Path;
 
 use dsv_attention::{BlockStatus, SparseAttention};
 use dsv_report::Board;
+use dsv_report::records::{ATTENTION, AttentionLine, BOARD, METRICS, SAMPLES, VERSION, step_of};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::config::Config;
-use crate::run::{ATTENTION, BOARD, METRICS, Run};
+use crate::run::Run;
 use crate::{Error, Metrics};
-pub(crate) use gallery::Gallery;
 use lines::Lines;
-
-/// The version of `attention.jsonl`, `keys.json` and each `index.json`.
-const VERSION: u32 = 1;
 
 /// Steps between two lines of `attention.jsonl`, or more if that keeps the run to `MOST_LINES`.
 const LEAST_PERIOD: u64 = 10;
 const MOST_LINES: u64 = 500;
 
-#[derive(Serialize)]
-struct AttentionLine {
-    version: u32,
-    step: u64,
-    sparse_below: Option<f32>,
-    blocks: Vec<BlockStatus>,
-}
-
 pub(crate) struct Records {
     metrics: Lines,
     /// A dense run has nothing to say there.
     attention: Option<Lines>,
-    board: Board,
+    pub board: Board,
     period: u64,
     last_step: u64,
     /// Whether each block is sparse, as last written.
@@ -53,9 +43,10 @@ impl Records {
         config: &Config,
         attention: &SparseAttention,
     ) -> Result<Self, Error> {
-        let (lines, path) = (|path| Lines::open(path, done), run.file(ATTENTION));
+        let lines = |path| Lines::open(path, done);
+        let path = run.file(ATTENTION);
         let selects = config.attention.selector_in_use().is_some() || path.exists();
-        gallery::forget_after(run, done)?;
+        forget_samples_after(run, done)?;
         Ok(Self {
             metrics: lines(run.file(METRICS))?,
             attention: selects.then(|| lines(path)).transpose()?,
@@ -67,7 +58,8 @@ impl Records {
     }
 
     pub fn append(&mut self, metrics: &Metrics, attention: &SparseAttention) -> Result<(), Error> {
-        let (step, blocks) = (metrics.step, attention.status());
+        let step = metrics.step;
+        let blocks = attention.status();
         self.metrics.append(metrics)?;
         let before = std::mem::replace(&mut self.decisions, decisions(&blocks));
         let due = step == 1 || step == self.last_step || step.is_multiple_of(self.period);
@@ -103,7 +95,18 @@ fn scalars(tag: &str, value: &Value) -> Vec<(String, f32)> {
     fields.iter().flat_map(within).collect()
 }
 
-fn write_json(path: &std::path::Path, value: &impl Serialize) -> Result<(), Error> {
-    let write = |partial: &_| std::fs::write(partial, serde_json::to_vec(value)?);
-    Ok(dsv_data::write_atomically(path, write)?)
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {
+    let write = |partial: &_| fs::write(partial, serde_json::to_vec(value)?);
+    dsv_common::write_atomically(path, write).map_err(Error::io(path))
+}
+
+/// Removes the samples of weights that were lost.
+fn forget_samples_after(run: &Run, done: u64) -> Result<(), Error> {
+    let folders = fs::read_dir(run.file(SAMPLES)).into_iter().flatten();
+    for folder in folders.flatten() {
+        if folder.file_name().to_str().and_then(step_of) > Some(done) {
+            fs::remove_dir_all(folder.path()).map_err(Error::io(&folder.path()))?;
+        }
+    }
+    Ok(())
 }

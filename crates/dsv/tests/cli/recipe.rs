@@ -51,7 +51,7 @@ fn a_new_model_is_sparse_at_once_unless_a_first_stage_or_predictors_are_asked_fo
             "50",
         ),
     ] {
-        let expected = ["muon", "true", selector, "false", most, ramp];
+        let expected = ["muon", "true", selector, "true", most, ramp];
         assert_eq!(
             folder.settings(&format!("--model small {flags}"), KEYS),
             expected,

@@ -19,7 +19,8 @@ pub fn count(plan: Plan, problem: &Problem, wave: usize) -> usize {
         selected,
         ..
     } = *problem;
-    let (rows, groups) = (plan.rows as usize, pattern.groups(queries));
+    let rows = plan.rows as usize;
+    let groups = pattern.groups(queries);
     let tail = if plan.pass == Pass::KeyGradient {
         heads * pattern.runs(keys).div_ceil(rows)
     } else {
@@ -119,7 +120,8 @@ impl Job {
 
     /// What to add to the scores of that column: minus infinity masks it.
     pub fn key_bias(&self, step: u32, column: u32, work: &Work, #[comptime] plan: Plan) -> f32 {
-        let (dims, key) = (&work.dims, self.streamed_key(step, column, work, plan));
+        let dims = &work.dims;
+        let key = self.streamed_key(step, column, work, plan);
         let mut weight = u32::cast_from(key < dims.keys);
         if step >= self.tail_step(work, plan) {
             weight = unselected(
@@ -150,18 +152,12 @@ impl Job {
         } else if plan.gathered {
             // A wave of groups goes through its lists side by side, so the keys that they add to
             // are near each other and in cache, and each multiprocessor stays with one group.
-            let (rest, stretches) = (
-                index - dims.heads * tail_jobs,
-                dims.widest.div_ceil(plan.rows),
-            );
-            let (wanted, lines) = (
-                rest / work.wave / stretches * work.wave + rest % work.wave,
-                dims.heads * dims.groups,
-            );
-            let (line, skipped) = (
-                min(wanted, lines - 1),
-                rest / work.wave % stretches * plan.rows,
-            );
+            let rest = index - dims.heads * tail_jobs;
+            let stretches = dims.widest.div_ceil(plan.rows);
+            let wanted = rest / work.wave / stretches * work.wave + rest % work.wave;
+            let lines = dims.heads * dims.groups;
+            let line = min(wanted, lines - 1);
+            let skipped = rest / work.wave % stretches * plan.rows;
             let listed = select(wanted < lines, work.lists.count(line), 0u32);
             job.head = line / dims.groups;
             job.offset = line % dims.groups;
@@ -169,7 +165,8 @@ impl Job {
             job.held = min(listed - min(listed, skipped), plan.rows);
             job.count = u32::cast_from(job.held > 0);
         } else {
-            let (rest, parts) = (index - dims.heads * tail_jobs, dims.unit / plan.rows);
+            let rest = index - dims.heads * tail_jobs;
+            let parts = dims.unit / plan.rows;
             let line = work.lists.line_in_turn(rest / parts);
             job.head = line / dims.units;
             job.first = line % dims.units * dims.unit + rest % parts * plan.rows;
@@ -183,7 +180,8 @@ impl Job {
 
     /// The first query that `step` streams.
     pub fn streamed_query(&self, step: u32, work: &Work, #[comptime] plan: Plan) -> u32 {
-        let (position, shift) = (step * plan.columns, work.dims.group.trailing_zeros());
+        let position = step * plan.columns;
+        let shift = work.dims.group.trailing_zeros();
         let mut group = position >> shift;
         if self.tail == 0 {
             group = if plan.gathered {

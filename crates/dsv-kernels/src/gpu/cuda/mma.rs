@@ -95,11 +95,9 @@ fn fetch(
     #[comptime] plan: Plan,
 ) {
     if step < job.steps {
-        let (planes, first, second) = (
-            comptime!(plan.rows / 16),
-            memory.streamed(step, 0u32),
-            memory.streamed(step, 1u32),
-        );
+        let planes = comptime!(plan.rows / 16);
+        let first = memory.streamed(step, 0u32);
+        let second = memory.streamed(step, 1u32);
         let row = job.streamed_row(step, first.own_row(planes), work, plan);
         if comptime!(plan.pass == Pass::KeyGradient) {
             first.gather(global_address(&sources.q), row, planes, plan.head_dim);
@@ -163,10 +161,8 @@ pub fn mma_forward(
     declare(s);
     declare(p);
     declare(SCRATCH);
-    let (memory, job) = (
-        Memory::reserve(plan),
-        Job::of_queries(CUBE_POS_X, work, plan),
-    );
+    let memory = Memory::reserve(plan);
+    let job = Job::of_queries(CUBE_POS_X, work, plan);
     let q = memory.held(0u32, 0u32);
     hold(&q, global_address(&sources.q), &job, work, plan);
     fetch(0u32, &memory, sources, 0u64, &job, work, plan);
@@ -219,12 +215,11 @@ pub fn mma_query_gradient(
     declare(dp);
     declare(ds);
     declare(SCRATCH);
-    let (memory, job, row) = (
-        Memory::reserve(plan),
-        Job::of_queries(CUBE_POS_X, work, plan),
-        16 * plane(),
-    );
-    let (q, d_output) = (memory.held(0u32, 0u32), memory.held(0u32, 1u32));
+    let memory = Memory::reserve(plan);
+    let job = Job::of_queries(CUBE_POS_X, work, plan);
+    let row = 16 * plane();
+    let q = memory.held(0u32, 0u32);
+    let d_output = memory.held(0u32, 1u32);
     let output = Tile::at(memory.streamed(0u32, 0u32).address, plan.rows);
     hold(&q, global_address(&sources.q), &job, work, plan);
     hold(
@@ -291,21 +286,17 @@ pub fn mma_key_gradient(
     declare(dp);
     declare(p);
     declare(SCRATCH);
-    let (memory, job, row) = (
-        Memory::reserve(plan),
-        Job::of_keys(CUBE_POS_X, work, plan),
-        16 * plane(),
-    );
+    let memory = Memory::reserve(plan);
+    let job = Job::of_keys(CUBE_POS_X, work, plan);
+    let row = 16 * plane();
     let column = if comptime!(plan.result_dim() < plan.head_dim) {
         CUBE_POS_Y * comptime!(plan.result_dim())
     } else {
         0u32.runtime()
     };
-    let (k, v, statistics) = (
-        memory.held(0u32, 0u32),
-        memory.held(0u32, 1u32),
-        global_address(statistics),
-    );
+    let k = memory.held(0u32, 0u32);
+    let v = memory.held(0u32, 1u32);
+    let statistics = global_address(statistics);
     hold(&k, sources.keys(0u32, job.tail != 0), &job, work, plan);
     hold(&v, sources.keys(1u32, job.tail != 0), &job, work, plan);
     fetch(0u32, &memory, sources, statistics, &job, work, plan);
@@ -314,7 +305,8 @@ pub fn mma_key_gradient(
     for step in 0..job.steps {
         land();
         fetch(step + 1, &memory, sources, statistics, &job, work, plan);
-        let (q, d_output) = (memory.streamed(step, 0u32), memory.streamed(step, 1u32));
+        let q = memory.streamed(step, 0u32);
+        let d_output = memory.streamed(step, 1u32);
         product_transposed(s, &k, &q, plan.head_dim);
         if job.tail != 0 {
             add_to_rows(s, tail_bias(memory.tail_counts(step) + row, work.rate));

@@ -56,7 +56,8 @@ pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {
 }
 
 pub fn backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGradients {
-    let (problem, given) = (&inputs.problem, [&upstream.d_output, &upstream.output]);
+    let problem = &inputs.problem;
+    let given = [&upstream.d_output, &upstream.output];
     let padded_queries = problem.queries.next_multiple_of(problem.pattern.group());
     let statistics = empty(dq, [problem.heads, padded_queries, 2], DType::F32);
     let by_group = Expanded::by_group(inputs);
@@ -82,10 +83,8 @@ pub fn backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGra
         ),
     };
     let targets = || {
-        let ([dk, dv], [tail_dk, tail_dv]) = (
-            gradients.keys.each_ref().map(buffer),
-            gradients.tail.each_ref().map(buffer),
-        );
+        let [dk, dv] = gradients.keys.each_ref().map(buffer);
+        let [tail_dk, tail_dv] = gradients.tail.each_ref().map(buffer);
         KeyTargetsLaunch::new(dk, dv, tail_dk, tail_dv)
     };
     let pass = Launch::new(Pass::KeyGradient, inputs, given, &lists);

@@ -38,7 +38,8 @@ const CONTROL_BYTES: u32 = 512;
 
 impl Plan {
     pub fn new(pass: Pass, problem: &Problem, shared_limit: usize) -> Self {
-        let (group, head_dim) = (problem.pattern.group() as u32, problem.head_dim as u32);
+        let group = problem.pattern.group() as u32;
+        let head_dim = problem.head_dim as u32;
         let gathered = problem.pattern.unit() == Unit::Key;
         let tile = if gathered {
             128

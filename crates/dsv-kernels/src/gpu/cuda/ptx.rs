@@ -188,7 +188,8 @@ pub fn add_global(address: u64, values: Vector<f32, Const<4>>, #[comptime] at_on
     } else {
         #[unroll]
         for i in 0..4usize {
-            let (offset, value) = (comptime!(4 * i), values.extract(i));
+            let offset = comptime!(4 * i);
+            let value = values.extract(i);
             gpu_asm!("red.global.add.f32 [{address}+{offset}], {value};", address = in(_) read::<u64>(address), value = in(_) read::<f32>(value));
         }
     }

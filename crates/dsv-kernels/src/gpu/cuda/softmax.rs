@@ -38,10 +38,8 @@ impl Softmax {
         let mut shrink = Halves::empty();
         #[unroll]
         for half in 0..2usize {
-            let (old, new) = (
-                self.max.extract(half),
-                max(self.max.extract(half), top.extract(half) * rate),
-            );
+            let old = self.max.extract(half);
+            let new = max(self.max.extract(half), top.extract(half) * rate);
             shrink.insert(half, exp2(old - new));
             self.max.insert(half, new);
         }
@@ -111,10 +109,8 @@ pub fn deltas(
         output.load_operand(scratch, 4usize, row, step, lane);
         #[unroll]
         for i in 0..4usize {
-            let (a, b) = (
-                u32::reinterpret(get(scratch, i)),
-                u32::reinterpret(get(scratch, comptime!(4 + i))),
-            );
+            let a = u32::reinterpret(get(scratch, i));
+            let b = u32::reinterpret(get(scratch, comptime!(4 + i)));
             let low = f32::reinterpret(a << 16) * f32::reinterpret(b << 16);
             let high = f32::reinterpret(a & 0xFFFF_0000u32) * f32::reinterpret(b & 0xFFFF_0000u32);
             let half = comptime!(i % 2);

@@ -53,7 +53,8 @@ impl Tile {
     ) {
         // Eight lanes copy a row of a panel, so a plane copies four rows a round.
         let share = comptime!(self.rows / planes);
-        let (row, chunk) = (plane() % planes * share + lane() / 8, lane() % 8);
+        let row = plane() % planes * share + lane() / 8;
+        let chunk = lane() % 8;
         let start = matrix + u64::cast_from(16 * chunk);
         #[unroll]
         for round in 0..comptime!(share / 4) {
@@ -63,10 +64,8 @@ impl Tile {
             let to_row = self.chunk(row + round % 2 * 4, chunk) + round / 2 * 8 * PANEL_ROW;
             #[unroll]
             for panel in 0..comptime!(head_dim.div_ceil(64)) {
-                let (to, from_offset) = (
-                    to_row + panel * self.rows * PANEL_ROW,
-                    comptime!((panel * PANEL_ROW) as u64),
-                );
+                let to = to_row + panel * self.rows * PANEL_ROW;
+                let from_offset = comptime!((panel * PANEL_ROW) as u64);
                 if chunk < comptime!(head_dim / 8 - 8 * panel) {
                     ptx::copy_async(to, from_row + from_offset, from != NONE);
                 }

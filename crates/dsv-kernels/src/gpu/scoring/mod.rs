@@ -33,7 +33,8 @@ pub struct Scorer {
 impl Scorer {
     pub fn new(queries: CubeTensor, keys: CubeTensor, sizes: Scoring) -> Self {
         let (queries, rows) = (into_contiguous(queries), into_contiguous(keys));
-        let (client, quads) = (&queries.client, sizes.rank / 4);
+        let client = &queries.client;
+        let quads = sizes.rank / 4;
         let len = sizes.heads * sizes.units() * sizes.rows_per_unit * quads;
         let keys = empty(&rows, [4 * len], DType::F32);
         launch!(
@@ -158,11 +159,10 @@ fn interleave(
     let position = ABSOLUTE_POS as u32;
     if position < len {
         let units = key_rows.div_ceil(rows_per_unit);
-        let (quad, rest) = (position / units % quads, position / units / quads);
-        let (head, row) = (
-            rest / rows_per_unit,
-            position % units * rows_per_unit + rest % rows_per_unit,
-        );
+        let quad = position / units % quads;
+        let rest = position / units / quads;
+        let head = rest / rows_per_unit;
+        let row = position % units * rows_per_unit + rest % rows_per_unit;
         let mut value = Quad::new(0.0f32);
         if row < key_rows {
             value = rows[((head * key_rows + row) * quads + quad) as usize];
@@ -173,7 +173,8 @@ fn interleave(
 
 #[cube(launch_unchecked)]
 fn write_scores(rows: &Rows, scratch: &mut [f32], scores: &mut [f32], pieces: u32) {
-    let (start, units) = (CUBE_POS_X * rows.units, rows.units.div_ceil(pieces));
+    let start = CUBE_POS_X * rows.units;
+    let units = rows.units.div_ceil(pieces);
     for line in range_stepped(CUBE_POS_X, rows.lines, CUBE_COUNT_X) {
         rows.score(line, scratch, start);
         for unit in range_stepped(UNIT_POS, units, CUBE_DIM) {

@@ -64,10 +64,8 @@ impl Rows {
 
     /// Writes the scores of `line` from `scores[start]` on. The whole cube calls this together.
     pub fn score(&self, line: u32, scores: &mut [f32], start: u32) {
-        let (head, first) = (
-            line / self.lines_per_head,
-            line % self.lines_per_head * self.proxies as u32,
-        );
+        let head = line / self.lines_per_head;
+        let first = line % self.lines_per_head * self.proxies as u32;
         let present = min(self.query_rows - first, self.proxies as u32);
         let mut proxies = Shared::<[Quad]>::new_slice(comptime!(self.proxies * self.quads));
         for i in range_stepped(
@@ -86,10 +84,8 @@ impl Rows {
         let mut sums = filled(0.0f32, self.proxies);
         for unit in range_stepped(UNIT_POS, self.units, CUBE_DIM) {
             for part in 0..self.parts(unit) {
-                let (logits, weight) = (
-                    self.logits(&proxies, head, unit, part),
-                    self.weight(unit, part),
-                );
+                let logits = self.logits(&proxies, head, unit, part);
+                let weight = self.weight(unit, part);
                 #[unroll]
                 for proxy in 0..self.proxies {
                     sums[proxy] = merged_sum(highest[proxy], sums[proxy], logits[proxy], weight);

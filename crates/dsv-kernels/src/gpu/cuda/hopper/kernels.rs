@@ -70,12 +70,10 @@ pub fn hopper_forward(
     } else {
         pipeline.share_registers(false);
         pipeline.start_turns();
-        let (memory, k, v, row) = (
-            &pipeline.memory,
-            &pipeline.first,
-            &pipeline.second,
-            pipeline.plane_row(),
-        );
+        let memory = &pipeline.memory;
+        let k = &pipeline.first;
+        let v = &pipeline.second;
+        let row = pipeline.plane_row();
         let mut jobs = 0u32;
         let mut turn = 0u32;
         loop {
@@ -180,12 +178,10 @@ pub fn hopper_query_gradient(
         produce(&pipeline, maps, sources, 0u64, queue, work, plan);
     } else {
         pipeline.share_registers(false);
-        let (memory, k, v, row) = (
-            &pipeline.memory,
-            &pipeline.first,
-            &pipeline.second,
-            pipeline.plane_row(),
-        );
+        let memory = &pipeline.memory;
+        let k = &pipeline.first;
+        let v = &pipeline.second;
+        let row = pipeline.plane_row();
         let mut jobs = 0u32;
         let mut turn = 0u32;
         loop {
@@ -293,12 +289,10 @@ pub fn hopper_key_gradient(
         if plan.gathered {
             pipeline.start_turns();
         }
-        let (memory, q, d_output, row) = (
-            &pipeline.memory,
-            &pipeline.first,
-            &pipeline.second,
-            pipeline.plane_row(),
-        );
+        let memory = &pipeline.memory;
+        let q = &pipeline.first;
+        let d_output = &pipeline.second;
+        let row = pipeline.plane_row();
         let mut jobs = 0u32;
         let mut turn = 0u32;
         loop {
@@ -306,7 +300,8 @@ pub fn hopper_key_gradient(
             if job.head == NONE {
                 break;
             }
-            let (k, v) = (memory.held(jobs, 0u32), memory.held(jobs, 1u32));
+            let k = memory.held(jobs, 0u32);
+            let v = memory.held(jobs, 1u32);
             clear(dk);
             clear(dv);
             for step in 0..job.steps {

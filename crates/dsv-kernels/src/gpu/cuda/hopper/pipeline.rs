@@ -119,13 +119,11 @@ impl Pipeline {
         one_cube_per_multiprocessor();
         let memory = Memory::reserve(plan);
         let held = Ring::new(&memory, 0u32, plan.held_stages, plan);
-        let (first, second) = (
-            Ring::new(&memory, 1u32, plan.stages, plan),
-            Ring::new(&memory, 2u32, plan.stages, plan),
-        );
+        let first = Ring::new(&memory, 1u32, plan.stages, plan);
+        let second = Ring::new(&memory, 2u32, plan.stages, plan);
         fence_shared();
         sync_cube();
-        // Through a shuffle, the compiler knows that the whole plane agrees.
+        // A shuffle tells the compiler that the value is the same in the whole plane.
         let warpgroup = shuffle::<u32>(UNIT_POS / WARPGROUP, 0u32, "idx");
         Pipeline {
             memory,

@@ -69,7 +69,8 @@ fn load_held(
     pipeline.announce(turn, job);
     #[unroll]
     for which in 0..comptime!(plan.held_tiles()) {
-        let (tile, barrier) = (pipeline.memory.held(turn, which), pipeline.held.full(turn));
+        let tile = pipeline.memory.held(turn, which);
+        let barrier = pipeline.held.full(turn);
         if holds_keys {
             load_keys(
                 &tile,
@@ -121,10 +122,8 @@ fn stream_keys(
     };
     #[unroll]
     for which in 0..2u32 {
-        let (ring, tile) = (
-            stream(pipeline, which),
-            pipeline.memory.streamed(turn, which),
-        );
+        let ring = stream(pipeline, which);
+        let tile = pipeline.memory.streamed(turn, which);
         ring.acquire(turn);
         load_keys(
             &tile,
@@ -181,10 +180,8 @@ fn stream_queries(
         }
         if comptime!(which == 0) {
             if needed && UNIT_POS == 0 {
-                let (source, bytes) = (
-                    statistics + u64::cast_from(job.padded_query(first, work)) * 8,
-                    comptime!(plan.statistics_bytes()),
-                );
+                let source = statistics + u64::cast_from(job.padded_query(first, work)) * 8;
+                let bytes = comptime!(plan.statistics_bytes());
                 barrier_expect(ring.full(turn), bytes);
                 copy_bytes(pipeline.memory.side(turn), source, bytes, ring.full(turn));
             }

@@ -29,7 +29,8 @@ pub fn select_on_tensor_cores(
     sizes: Scoring,
 ) -> CubeTensor {
     let (queries, keys) = (into_contiguous(queries), into_contiguous(keys));
-    let (len, any_required) = (sizes.heads * sizes.lines() * words, quota.each > 0);
+    let len = sizes.heads * sizes.lines() * words;
+    let any_required = quota.each > 0;
     let [bits, tied, required] =
         [len, len, if any_required { len } else { 1 }].map(|len| empty(&keys, [len], DType::I32));
     let cubes = CubeCount::new_1d((sizes.heads * sizes.lines().div_ceil(LINES as usize)) as u32);
@@ -72,7 +73,8 @@ fn bin(histogram: u32, line: u32, digit: u32) -> u32 {
 /// A plane finds the next digit of its line's threshold, and clears the line's histogram.
 #[cube]
 fn refine(histogram: u32, thresholds: &mut [u32], missing: &mut [u32], shift: u32) {
-    let (line, wanted) = (plane() as usize, missing[plane() as usize]);
+    let line = plane() as usize;
+    let wanted = missing[plane() as usize];
     let mut above = 0u32;
     sync_plane();
     for round in 0..DIGITS / 32 {
@@ -143,7 +145,9 @@ fn select_eight_lines(
 
     // One loop for all passes, so that each sees the scores from the same instructions.
     for pass in 0..4u32 {
-        let (counting, writing, known) = (pass < 3, pass >= 2, 30 - pass * DIGIT_BITS);
+        let counting = pass < 3;
+        let writing = pass >= 2;
+        let known = 30 - pass * DIGIT_BITS;
         let next = known - min(known, DIGIT_BITS);
         let mut cuts = Array::<u32>::new(2usize);
         cuts[0] = thresholds[own_line(0usize) as usize];
@@ -169,7 +173,8 @@ fn select_eight_lines(
                 let scores = rows.scores(word, &proxies, &exponents);
                 #[unroll]
                 for side in 0..2usize {
-                    let (line, cut) = (own_line(side), cuts[side] >> known);
+                    let line = own_line(side);
+                    let cut = cuts[side] >> known;
                     let mut marked = 0u32;
                     if any_required {
                         let last = min(rows.line(line), rows.lines - 1);

@@ -108,10 +108,8 @@ impl Rows {
 
     /// The whole cube calls this together.
     pub fn load_proxies(&self) -> Proxies {
-        let (mut first_chunk, others) = (
-            Array::<Quarter>::new(self.proxies),
-            comptime!(self.chunks - 1),
-        );
+        let mut first_chunk = Array::<Quarter>::new(self.proxies);
+        let others = comptime!(self.chunks - 1);
         let mut rest =
             Shared::<[Quarter]>::new_slice(comptime!((self.proxies * others * 32).max(1)));
         #[unroll]
@@ -141,7 +139,8 @@ impl Rows {
         #[unroll]
         for i in 0..4usize {
             let unit = 32 * word + lane() / 4 + comptime!(8 * i as u32);
-            let (row, last) = (unit * self.rows_per_unit + part, self.key_rows - 1);
+            let row = unit * self.rows_per_unit + part;
+            let last = self.key_rows - 1;
             rows[i] = self.head() * self.key_rows + min(row, last);
             weights[i] = select(
                 row < last,
@@ -199,7 +198,7 @@ impl Rows {
             }
         }
 
-        // Each plane's logs meet in shared memory.
+        // The planes combine their log-sum-exps through shared memory.
         let mut logs = Shared::<[f32]>::new_slice(comptime!(count * 4 * LINES as usize));
         #[unroll]
         for state in 0..count {

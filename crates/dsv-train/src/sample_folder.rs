@@ -8,7 +8,9 @@ use dsv_data::VideoFile;
 use dsv_random::Key;
 use serde_json::{Value, json};
 
-use super::{PROMPTS_AT_ONCE, VideoSampler, load};
+use crate::generate::{PROMPTS_AT_ONCE, generate};
+use crate::load::Trained;
+use crate::sample::load;
 use crate::{Error, Event, Ranks, Report, Settings};
 
 const VERSION: u32 = 1;
@@ -37,7 +39,8 @@ impl Default for Takes {
 
 /// One prompt a line. Blank lines and repeats are left out.
 fn read_prompts(path: &Path) -> Result<Vec<String>, Error> {
-    let (text, mut seen) = (dsv_data::read_text(path)?, HashSet::new());
+    let text = dsv_data::read_text(path)?;
+    let mut seen = HashSet::new();
     let lines = text.split(['\n', '\r']).map(str::trim);
     let prompts = lines.filter(|line| !line.is_empty() && seen.insert(*line));
     let prompts = Vec::from_iter(prompts.map(str::to_owned));
@@ -69,14 +72,14 @@ fn claim(out: &Path, index: &Value) -> Result<(), Error> {
             let problem = "belongs to other prompts, weights or settings; choose another --out";
             return Err(Error::file(&path, problem));
         }
-        dsv_data::remove_partial_files(out);
+        dsv_common::remove_partial_files(out);
         return Ok(());
     }
     if out.is_file() || fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(out, "name a new or empty folder for --prompts"));
     }
     let write = |partial: &_| fs::write(partial, serde_json::to_vec_pretty(index)?);
-    Ok(dsv_data::write_atomically(&path, write)?)
+    dsv_common::write_atomically(&path, write).map_err(Error::io(&path))
 }
 
 /// Samples each line of the file `prompts` into the folder `out`, and lists the videos in
@@ -105,13 +108,17 @@ pub fn sample_prompts(
         if ranks.leads() {
             VideoFile::new(&out.join(name(0)))?;
         }
-        let (network, model, step) = load::<dsv_dit::Dit>(run, settings, ranks, report)?;
-        let seed = |at: usize| network.config.sample.seed + at as u64;
+        let Trained {
+            config,
+            pipeline,
+            step,
+        } = load::<dsv_dit::Dit>(run, settings, ranks, report)?;
+        let seed = |at: usize| config.sample.seed + at as u64;
         let mut missing = Vec::new();
         if ranks.leads() {
             let entry = |at| json!({"file": name(at), "prompt": prompt(at), "seed": seed(at)});
-            let (config, videos) = (network.config.to_toml()?, (0..total).map(entry));
-            let videos = Value::from_iter(videos);
+            let config = config.to_toml()?;
+            let videos = Value::from_iter((0..total).map(entry));
             claim(
                 out,
                 &json!({"version": VERSION, "step": step, "config": config, "videos": videos}),
@@ -119,12 +126,15 @@ pub fn sample_prompts(
             missing.extend((0..total).filter(|&at| !out.join(name(at)).exists()));
         }
         let missing = ranks.gather(missing)?.swap_remove(0);
-        let sampler = VideoSampler::new(&network, &model, ranks)?;
-        let (size, mut done) = (sampler.usual_size()?, total - missing.len());
+        let mut done = total - missing.len();
         for chunk in missing.chunks(PROMPTS_AT_ONCE) {
-            let texts = sampler.embed(&Vec::from_iter(chunk.iter().map(|&at| prompt(at))))?;
+            let texts = pipeline
+                .encoders
+                .embed_all(&Vec::from_iter(chunk.iter().map(|&at| prompt(at))))?;
             for (&at, text) in chunk.iter().zip(texts) {
-                if let Some(video) = sampler.generate(text, size, seed(at), &mut drop)?.video {
+                if let Some(video) =
+                    generate(&pipeline, &config, text, seed(at), ranks, &mut drop)?.video
+                {
                     VideoFile::new(&out.join(name(at)))?.write(&video)?;
                 }
                 done += 1;

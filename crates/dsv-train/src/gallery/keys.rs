@@ -5,14 +5,13 @@ use std::cell::RefCell;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dsv_data::Example;
 use dsv_dit::BlockModel;
+use dsv_pipeline::Pipeline;
+use dsv_report::records::{Block, Group, Keys, VERSION};
 use image::codecs::jpeg::JpegEncoder;
 use image::{RgbImage, imageops};
-use serde::Serialize;
 
-use super::VERSION;
 use crate::batch::{Draw, HostBatch};
-use crate::network::Network;
-use crate::ranks::ShardedModel;
+use crate::config::Config;
 use crate::{Error, Ranks};
 
 /// Where the groups lie, as shares of the frames, the height and the width.
@@ -21,38 +20,15 @@ const MOST_BLOCKS: usize = 8;
 /// A picture's longer side, at most.
 const PICTURE_SIDE: usize = 256;
 
-#[derive(Serialize)]
-pub(super) struct Keys {
-    version: u32,
-    step: u64,
-    caption: String,
-    grid: [u32; 3],
-    order: Vec<u32>,
-    groups: Vec<Group>,
-    frames: Vec<String>,
-}
-
-#[derive(Default, Serialize)]
-struct Group {
-    queries: [usize; 2],
-    blocks: Vec<Block>,
-}
-
-#[derive(Serialize)]
-struct Block {
-    block: usize,
-    heads: Vec<Vec<[usize; 2]>>,
-}
-
 /// All ranks take part, and rank 0 gets the result, unless every block is dense.
 pub(super) fn attended(
     step: u64,
-    (network, model): (&Network, &ShardedModel<impl BlockModel>),
+    mut pipeline: Pipeline<impl BlockModel>,
+    config: &Config,
     examples: &[Example],
     ranks: &Ranks,
 ) -> Result<Option<Keys>, Error> {
-    let (config, encoders) = (&network.config, &network.encoders);
-    let status = network.attention.status();
+    let status = pipeline.attention.status();
     let sparse = Vec::from_iter((0..status.len()).filter(|&block| status[block].sparse));
     let shown = sparse.len().min(MOST_BLOCKS);
     let blocks = Vec::from_iter((0..shown).map(|at| sparse[at * sparse.len() / shown]));
@@ -60,21 +36,23 @@ pub(super) fn attended(
         return Ok(None);
     }
     let draw = Draw::held_out(examples, config.train.eval_samples / 2, config);
-    let size = draw.size(encoders);
-    let positions = encoders.orders[&size].positions();
+    let size = draw.size();
+    pipeline.set_size(size)?;
+    let encoders = &pipeline.encoders;
+    let order = encoders.order(size)?;
+    let positions = order.positions();
     let grid = [0, 1, 2].map(|axis| positions.iter().map(|at| at[axis] + 1).max().unwrap_or(1));
     let tokens = PLACES.map(|place| {
         let wanted = [0, 1, 2].map(|axis| (place[axis] * grid[axis] as f32) as u32);
         positions.iter().position(|at| *at == wanted).unwrap_or(0)
     });
 
-    let attention = network.attention_at(&network.attention, size);
-    let view = network.view(&attention, size, 1)?;
+    let view = pipeline.view(1)?;
     let batch = HostBatch::new(std::slice::from_ref(&draw), encoders)?
-        .upload(network)
+        .upload(&pipeline)
         .own(&view);
-    let groups = RefCell::new(PLACES.map(|_| Group::default()));
-    view.velocity(model, batch.inputs(), |block, [q, k, _]| {
+    let groups = RefCell::new(PLACES.map(|_| <Group>::default()));
+    pipeline.velocity(&view, batch.inputs(), |block, [q, k, _]| {
         if !blocks.contains(&block) {
             return Ok(());
         }
@@ -91,16 +69,13 @@ pub(super) fn attended(
     }
     let mut groups = Vec::from(groups.into_inner());
     groups.dedup_by_key(|group| group.queries);
-    let rgb = encoders
-        .video
-        .decode(&draw.latent(encoders)?, size.dims())?;
-    encoders.unload();
-    let raster = |at: &[u32; 3]| (at[0] * grid[1] + at[1]) * grid[2] + at[2];
+    let rgb = pipeline.decode(&draw.latent(encoders)?)?;
+    let raster = |at: &[u32; 3]| ((at[0] * grid[1] + at[1]) * grid[2] + at[2]) as usize;
     Ok(Some(Keys {
         version: VERSION,
         step,
         caption: draw.caption.to_owned(),
-        grid,
+        grid: grid.map(|side| side as usize),
         order: positions.iter().map(raster).collect(),
         groups,
         frames: pictures(&rgb, size.dims(), grid[0] as usize),

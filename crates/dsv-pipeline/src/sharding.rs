@@ -1,31 +1,43 @@
 //! How a rank holds the model: whole, or a shard of each parameter.
 //!
-//! A sharded model keeps its type, and each of its parameters is one row of this rank's values. The
-//! optimiser works on it as it is. To compute, a part is gathered, used and dropped.
+//! A sharded model keeps its type, and each of its parameters is one row of this rank's values.
+//! To compute, a part is gathered, used and dropped.
 
 use std::vec::IntoIter;
 
-use burn::module::{Module, ModuleMapper, Param, ParamId};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor, TensorData};
 use dsv_comm::Group;
 use dsv_dit::{BlockModel, DitConfig, Parameters, Rope, SelfAttention, Weight};
 
 use crate::Error;
-use crate::parameters::values;
 
 /// A model as this rank holds it.
-pub(crate) struct ShardedModel<M> {
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ShardedModel<M> {
     /// This rank's shards, or without sharding the whole model.
     pub local: M,
+    /// How they make up the whole.
     pub sharding: WeightSharding<M>,
 }
 
+/// Loads a model whole, or as one rank's shards.
 #[derive(Clone)]
-pub(crate) struct WeightSharding<M> {
-    dit: DitConfig,
-    pub device: Device,
+pub struct WeightSharding<M> {
+    pub(crate) dit: DitConfig,
+    pub(crate) device: Device,
     /// The ranks that share the parameters out, and a model that has only their shapes.
     shards: Option<(Group, M)>,
+}
+
+/// Lists a module's shards.
+struct Rows(Vec<Tensor<1>>);
+
+impl ModuleVisitor for Rows {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push(param.val().reshape([-1]));
+    }
 }
 
 /// Gives each parameter of a skeleton its shard.
@@ -45,11 +57,10 @@ struct Gathered<'a>(&'a Group, IntoIter<Tensor<1>>);
 
 impl ModuleMapper for Gathered<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (group, shard) = (
-            self.0.clone(),
-            self.1.next().expect("one for each parameter"),
-        );
-        let (shape, device) = (param.lazy_shape(), shard.device());
+        let group = self.0.clone();
+        let shard = self.1.next().expect("one for each parameter");
+        let shape = param.lazy_shape();
+        let device = shard.device();
         let whole = shape.clone();
         let gather = move |device: &Device, _| match group.all_gather(shard, whole.num_elements()) {
             Ok(values) => values.reshape(whole),
@@ -64,15 +75,17 @@ impl ModuleMapper for Gathered<'_> {
 }
 
 impl<M: BlockModel> WeightSharding<M> {
+    /// With `shards`, each of those ranks holds an equal part of every parameter.
     pub fn new(dit: DitConfig, device: &Device, shards: Option<&Group>) -> Result<Self, Error> {
         let skeleton = M::skeleton(&dit, device)?;
         let blocks = skeleton.parts().1.len();
         if blocks != dit.layers {
-            return Err(Error::Config(format!(
+            return Err(dsv_dit::Error::Invalid(format!(
                 "model.layers is {}, but the model {} has {blocks} blocks",
                 dit.layers,
                 M::NAME
-            )));
+            ))
+            .into());
         }
         Ok(Self {
             dit,
@@ -86,6 +99,7 @@ impl<M: BlockModel> WeightSharding<M> {
         self.shards.as_ref().map(|(group, _)| group)
     }
 
+    /// A model with the initial weights of `seed`.
     pub fn random(&self, seed: u64) -> Result<M, dsv_dit::Error> {
         let shards = self.shards(|weight| Ok(weight.initial_values(&self.dit, seed)));
         shards.unwrap_or_else(|| M::skeleton(&self.dit, &self.device)?.initialised(&self.dit, seed))
@@ -142,42 +156,38 @@ impl<M: BlockModel> WeightSharding<M> {
         let Some((group, skeleton)) = &self.shards else {
             return part(held).clone();
         };
-        let shards = values(part(held)).into_iter();
-        part(skeleton).clone().map(&mut Gathered(group, shards))
+        let mut shards = Rows(Vec::new());
+        part(held).visit(&mut shards);
+        part(skeleton)
+            .clone()
+            .map(&mut Gathered(group, shards.0.into_iter()))
     }
 
-    /// What this rank keeps of a part's gradients: with shards, its own of their sum over all ranks.
-    pub fn keep(&self, gradients: Vec<Tensor<1>>) -> Result<Vec<Tensor<1>>, Error> {
-        let Some(group) = self.sharers() else {
-            return Ok(gradients);
-        };
-        let shards = gradients.into_iter().map(|it| group.reduce_scatter(it));
-        Ok(shards.collect::<Result<_, _>>()?)
+    /// The model of which this rank holds `local`.
+    pub fn hold(&self, local: M) -> ShardedModel<M> {
+        let sharding = self.clone();
+        ShardedModel { local, sharding }
     }
 }
 
 impl<M: BlockModel> ShardedModel<M> {
-    /// The same sharding of other values.
-    pub fn with_local(&self, local: M) -> Self {
-        Self {
-            local,
-            sharding: self.sharding.clone(),
-        }
-    }
-
+    /// The number of blocks.
     pub fn layers(&self) -> usize {
         self.local.parts().1.len()
     }
 
+    /// The embedding, whole.
     pub fn embedding(&self) -> M::Embedding {
         self.sharding.whole(&self.local, |model| model.parts().0)
     }
 
+    /// One block, whole.
     pub fn block(&self, index: usize) -> M::Block {
         self.sharding
             .whole(&self.local, |model| &model.parts().1[index])
     }
 
+    /// The head, whole.
     pub fn head(&self) -> M::Head {
         self.sharding.whole(&self.local, |model| model.parts().2)
     }
@@ -187,7 +197,7 @@ impl<M: BlockModel> ShardedModel<M> {
         Ok(self.sharding.whole(&self.local, |all| all).lazy_weights()?)
     }
 
-    /// The parameters that train, in the optimiser's order.
+    /// The parameters that train, in the same order.
     pub fn trained(&self) -> Result<Vec<Weight>, Error> {
         Ok(self.weights()?.into_iter().filter(Weight::trains).collect())
     }

@@ -1,7 +1,5 @@
 //! The processes that share a job. Rank 0 leads: it alone writes files and speaks to the user.
 
-mod sharding;
-
 use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
@@ -11,8 +9,6 @@ use burn::tensor::Tensor;
 use dsv_comm::{Group, Launch, Timeouts, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-pub(crate) use sharding::{ShardedModel, WeightSharding};
 
 use crate::config::Config;
 use crate::device::ComputeDevice;
@@ -56,6 +52,12 @@ impl Ranks {
         })
     }
 
+    /// Whether no launcher has spread the ranks over several hosts. It starts no thread, so a
+    /// program can ask it before it sets NCCL's environment variables.
+    pub fn on_one_host() -> bool {
+        Launch::from_environment().is_ok_and(|launch| launch.is_none_or(|it| it.host.is_none()))
+    }
+
     /// Whether this is rank 0.
     pub fn leads(&self) -> bool {
         self.group().is_none_or(|group| group.rank() == 0)
@@ -85,7 +87,7 @@ impl Ranks {
         // No rank leaves while another may still be receiving from it.
         let result = job().and_then(|done| Ok(group.barrier().map(|()| done)?));
         result.map_err(|error| match group.check() {
-            // What went wrong here may be only the echo of that.
+            // Another rank failed first, and this error may be only a consequence.
             Err(lost) if !matches!(error, Error::Ranks(_)) => lost.into(),
             _ => {
                 group.abort(&error);
@@ -156,12 +158,15 @@ impl Ranks {
 
     /// Opens this rank's device, once all ranks have the same settings.
     pub(crate) fn open(&self, config: &Config) -> Result<ComputeDevice, Error> {
-        config.parallel.check(config, self.count())?;
+        config
+            .parallel
+            .check(self.count(), config.train.accumulate, config.lora.is_on())?;
         let Some(world) = &self.world else {
             return config.device.open(0);
         };
         let version = env!("CARGO_PKG_VERSION");
-        let (saved, parallel) = (config.to_toml()?, &config.parallel);
+        let saved = config.to_toml()?;
+        let parallel = &config.parallel;
         self.agree(&format!("dsv {version}\n{saved}{parallel:#?}"))?;
         let mut compute = config.device.open(self.local)?;
         self.agree(&format!("device = {:?}", compute.kind))?;

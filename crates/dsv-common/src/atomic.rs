@@ -1,9 +1,8 @@
 //! Writing a file so that a reader, or a crash, sees all of it or none.
 
 use std::fs::{self, OpenOptions};
+use std::io;
 use std::path::Path;
-
-use crate::Error;
 
 const PARTIAL: &str = ".partial-";
 
@@ -11,8 +10,8 @@ const PARTIAL: &str = ".partial-";
 /// Missing parent folders are made. If `write` fails, `path` is untouched.
 pub fn write_atomically(
     path: &Path,
-    write: impl FnOnce(&Path) -> std::io::Result<()>,
-) -> Result<(), Error> {
+    write: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     let attempt = || {
         let path = std::path::absolute(path)?;
         let parent = path.parent().unwrap_or(&path);
@@ -26,7 +25,7 @@ pub fn write_atomically(
         OpenOptions::new().write(true).open(&partial)?.sync_all()?;
         fs::rename(&partial, &path)
     };
-    attempt().map_err(|error| Error::file(path, format!("cannot be written: {error}")))
+    attempt().map_err(|error| io::Error::new(error.kind(), format!("cannot be written: {error}")))
 }
 
 /// Removes what killed calls of [`write_atomically`] left in `folder`. None may be under way there.

@@ -1,14 +1,18 @@
 //! Samples for fixed prompts, from the weights as they are during a run.
 
+mod keys;
+
 use std::fs;
 
 use dsv_data::{Dataset, Example, VideoFile};
 use dsv_dit::BlockModel;
-use serde_json::json;
+use dsv_report::records::{
+    KEYS, SAMPLE, SAMPLE_INDEX, SAMPLES, SampleEntry, SampleIndex, VERSION, step_name,
+};
 
-use super::{Records, VERSION, keys, write_json};
-use crate::run::{KEYS, Run, SAMPLE, SAMPLES};
-use crate::sample::VideoSampler;
+use crate::generate::generate;
+use crate::record::{Records, write_json};
+use crate::run::Run;
 use crate::step::TrainState;
 use crate::{Error, Event, Ranks, Report};
 
@@ -44,20 +48,20 @@ impl<'a> Gallery<'a> {
         report: &mut Report,
     ) -> Result<(), Error> {
         let step = state.progress.step;
-        let network = &state.network;
-        let model = &state.eval_model();
-        let config = &network.config.sample;
+        let mut pipeline = state.eval_pipeline();
+        pipeline.set_size(state.config.sample_size()?)?;
+        let config = &state.config.sample;
         let captions = self.examples.iter().take(DEFAULT_PROMPTS);
         let prompts = match config.prompts.is_empty() {
             true => captions.map(|example| example.caption.as_str()).collect(),
             false => Vec::from_iter(config.prompts.iter().map(String::as_str)),
         };
-        let folder = self.run.file(SAMPLES).join(format!("step-{step:08}"));
-        let sampler = VideoSampler::new(network, model, self.ranks)?;
-        let mut index = Vec::new();
-        for (at, (prompt, text)) in prompts.iter().zip(sampler.embed(&prompts)?).enumerate() {
-            let generated =
-                sampler.generate(text, sampler.usual_size()?, config.seed + at as u64, report)?;
+        let folder = self.run.file(SAMPLES).join(step_name(step));
+        let texts = pipeline.encoders.embed_all(&prompts)?;
+        let mut samples = Vec::new();
+        for (at, (prompt, text)) in prompts.into_iter().zip(texts).enumerate() {
+            let seed = config.seed + at as u64;
+            let generated = generate(&pipeline, &state.config, text, seed, self.ranks, report)?;
             let Some((video, records)) = generated.video.zip(records.as_deref_mut()) else {
                 continue;
             };
@@ -68,32 +72,27 @@ impl<'a> Gallery<'a> {
             records.board.gif(step, &format!("samples/{at}"), &gif)?;
             if at == 0 {
                 let newest = self.run.file(SAMPLE);
-                dsv_data::write_atomically(&newest, |partial| fs::write(partial, &gif))?;
+                dsv_common::write_atomically(&newest, |partial| fs::write(partial, &gif))
+                    .map_err(Error::io(&newest))?;
                 let wrote = format!("wrote {} for {prompt:?}", newest.display());
                 report(Event::Note(wrote));
             }
-            index.push(json!({"file": name, "prompt": prompt}));
+            samples.push(SampleEntry {
+                file: name,
+                prompt: prompt.to_owned(),
+            });
         }
-        let keys = keys::attended(step, (network, model), self.examples, self.ranks)?;
+        let keys = keys::attended(step, pipeline, &state.config, self.examples, self.ranks)?;
         if records.is_none() {
             return Ok(());
         }
-        // Last, since a folder without it is unfinished.
-        let index = json!({"version": VERSION, "step": step, "samples": index});
-        write_json(&folder.join("index.json"), &index)?;
+        // The index is written last, because it marks the folder as complete.
+        let index = SampleIndex {
+            version: VERSION,
+            step,
+            samples,
+        };
+        write_json(&folder.join(SAMPLE_INDEX), &index)?;
         keys.map_or(Ok(()), |keys| write_json(&self.run.file(KEYS), &keys))
     }
-}
-
-/// Removes the samples of weights that were lost.
-pub(super) fn forget_after(run: &Run, done: u64) -> Result<(), Error> {
-    let folders = fs::read_dir(run.file(SAMPLES)).into_iter().flatten();
-    for folder in folders.flatten() {
-        let name = folder.file_name();
-        let step = name.to_str().and_then(|name| name.strip_prefix("step-"));
-        if step.and_then(|step| step.parse().ok()) > Some(done) {
-            fs::remove_dir_all(folder.path()).map_err(Error::io(&folder.path()))?;
-        }
-    }
-    Ok(())
 }
