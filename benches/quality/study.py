@@ -21,7 +21,7 @@ ARMS = {
     "window": ["--attention=window", "--density=0.125"],
     "half": ["--set=attention.mean_density=0.06"],
     "learned": ["--set=attention.selector=learned", "--dense-steps=0"],
-    "tail": ["--set=attention.tail=true"],
+    "no-tail": ["--set=attention.tail=false"],
     "version-1": ["--set=version=1"],
 }
 COLUMNS = {
