@@ -47,7 +47,7 @@ impl GuardConfig {
 }
 
 /// One step's two losses, and what the guard made of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// The loss with the step's attention.

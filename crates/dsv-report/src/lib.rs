@@ -36,7 +36,6 @@ mod thin;
 pub use board::Board;
 pub use frechet::frechet_distance;
 pub use page::write_page;
-pub use records::Step;
 
 /// Why a page, an event or a distance could not be made.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

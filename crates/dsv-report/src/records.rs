@@ -1,11 +1,6 @@
 //! The names and shapes of the files that describe a run. The trainer writes them and the page
 //! reads them; `docs/formats.md` says what each field means.
 
-// Only `Step` is part of the interface.
-#![allow(missing_docs)]
-
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub const SETTINGS: &str = "run.toml";
@@ -33,58 +28,71 @@ pub fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok()
 }
 
-/// What one training step measured: a line of `metrics.jsonl`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Step<Guard, Parts> {
-    /// Counts from 1.
-    pub step: u64,
-    /// 1 while attention is dense and the predictors learn, then 2.
-    pub stage: u8,
-    /// The flow-matching loss of the step's batch.
-    #[serde(default = "nan", deserialize_with = "or_nan")]
-    pub loss: f32,
-    /// The share of keys attended to, averaged over blocks.
-    #[serde(default = "nan", deserialize_with = "or_nan")]
-    pub density: f32,
-    /// How many blocks ran sparse attention.
-    #[serde(default)]
-    pub sparse_blocks: usize,
-    /// The step's time, without evaluation and saving.
-    pub seconds: f32,
-    /// After warm-up and decay.
-    #[serde(default = "nan", deserialize_with = "or_nan")]
-    pub learning_rate: f32,
-    /// The norm of all gradients, before clipping.
-    #[serde(default = "nan", deserialize_with = "or_nan")]
-    pub gradient_norm: f32,
-    /// Whether the step changed nothing, because its loss or gradient was not finite.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub skipped: bool,
-    /// How many steps of the run have been skipped.
-    #[serde(default)]
-    pub skipped_steps: u64,
-    /// The predictors' own loss.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub predictor_loss: Option<f32>,
-    /// The share of the true attention mass that the predicted keys hold.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub recall: Option<f32>,
-    /// That recall, from 0 for keys picked at random to 1 for the best possible.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub skill: Option<f32>,
-    /// The loss on held-out clips at fixed noise, after the step.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub held_out_loss: Option<f32>,
-    /// The guard's comparison of sparse with dense loss.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub guard: Option<Guard>,
-    /// Where the time went, on the steps that are timed by part.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub parts: Option<Parts>,
-    /// On the same steps, what all ranks sent one another, by kind.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub bytes: BTreeMap<String, u64>,
+/// Declares a struct for a line of `metrics.jsonl`. The trainer has a public one, whose guard is of
+/// a type that this crate cannot name.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! step_record {
+    ($(#[$attribute:meta])* $name:ident $(<$($generic:ident),*>)?, guard: $guard:ty, parts: $parts:ty) => {
+        $(#[$attribute])*
+        #[non_exhaustive]
+        pub struct $name $(<$($generic),*>)? {
+            /// Counts from 1.
+            pub step: u64,
+            /// 1 while attention is dense and the predictors learn, then 2.
+            pub stage: u8,
+            /// The flow-matching loss of the step's batch.
+            #[serde(default = "nan", deserialize_with = "or_nan")]
+            pub loss: f32,
+            /// The share of keys attended to, averaged over blocks.
+            #[serde(default = "nan", deserialize_with = "or_nan")]
+            pub density: f32,
+            /// How many blocks ran sparse attention.
+            #[serde(default)]
+            pub sparse_blocks: usize,
+            /// The step's time, without evaluation and saving.
+            pub seconds: f32,
+            /// After warm-up and decay.
+            #[serde(default = "nan", deserialize_with = "or_nan")]
+            pub learning_rate: f32,
+            /// The norm of all gradients, before clipping.
+            #[serde(default = "nan", deserialize_with = "or_nan")]
+            pub gradient_norm: f32,
+            /// Whether the step changed nothing, because its loss or gradient was not finite.
+            #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+            pub skipped: bool,
+            /// How many steps of the run have been skipped.
+            #[serde(default)]
+            pub skipped_steps: u64,
+            /// The predictors' own loss.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub predictor_loss: Option<f32>,
+            /// The share of the true attention mass that the predicted keys hold.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub recall: Option<f32>,
+            /// That recall, from 0 for keys picked at random to 1 for the best possible.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub skill: Option<f32>,
+            /// The loss on held-out clips at fixed noise, after the step.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub held_out_loss: Option<f32>,
+            /// The guard's comparison of sparse with dense loss.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub guard: Option<$guard>,
+            /// Where the time went, on the steps that are timed by part.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub parts: Option<$parts>,
+            /// On the same steps, what all ranks sent one another, by kind.
+            #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+            pub bytes: std::collections::BTreeMap<String, u64>,
+        }
+    };
+}
+
+step_record! {
+    /// A line of [`METRICS`], as it is read.
+    #[derive(Deserialize)]
+    Step<Guard, Parts>, guard: Guard, parts: Parts
 }
 
 fn nan() -> f32 {

@@ -3,8 +3,11 @@
 use dsv_attention::Comparison;
 use serde::Serialize;
 
-/// What one training step measured.
-pub type Metrics = dsv_report::Step<Comparison, Parts>;
+dsv_report::step_record! {
+    /// What one training step measured.
+    #[derive(Clone, Debug, Serialize)]
+    Metrics, guard: Comparison, parts: Parts
+}
 
 /// The seconds of one step.
 #[derive(Clone, Copy, Debug, Default, Serialize)]

@@ -159,23 +159,25 @@ impl<M: BlockModel> TrainState<M> {
             None => attention.end_step()?,
         };
         watch.lap(|parts| &mut parts.predictor);
-        let mut metrics = Metrics::default();
-        metrics.step = progress.step;
-        metrics.stage = ended.stage.number();
-        metrics.loss = backward.loss;
-        metrics.density = ended.density;
-        metrics.sparse_blocks = ended.sparse_blocks;
-        metrics.seconds = backward.started.elapsed().as_secs_f32();
-        metrics.learning_rate = rate;
-        metrics.gradient_norm = backward.norm;
-        metrics.skipped = skipped;
-        metrics.skipped_steps = progress.skipped;
-        metrics.predictor_loss = ended.predictor_loss;
-        metrics.recall = ended.recall;
-        metrics.skill = ended.skill;
-        metrics.guard = ended.comparison;
-        metrics.parts = watch.parts();
-        metrics.bytes = watch.bytes(ranks)?;
+        let metrics = Metrics {
+            step: progress.step,
+            stage: ended.stage.number(),
+            loss: backward.loss,
+            density: ended.density,
+            sparse_blocks: ended.sparse_blocks,
+            seconds: backward.started.elapsed().as_secs_f32(),
+            learning_rate: rate,
+            gradient_norm: backward.norm,
+            skipped,
+            skipped_steps: progress.skipped,
+            predictor_loss: ended.predictor_loss,
+            recall: ended.recall,
+            skill: ended.skill,
+            guard: ended.comparison,
+            parts: watch.parts(),
+            bytes: watch.bytes(ranks)?,
+            held_out_loss: None,
+        };
         Ok((self, metrics))
     }
 

@@ -13,7 +13,7 @@ use crate::thin::spread;
 /// About one for each pixel of a chart's width.
 pub const MOST_POINTS: usize = 600;
 
-type Line = crate::Step<Guard, Parts>;
+type Line = crate::records::Step<Guard, Parts>;
 
 #[derive(Default, Deserialize)]
 struct Guard {
