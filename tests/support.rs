@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 /// Writes past the test harness's capture, so that a skip is never silent.
-fn skip(why: &str) {
+pub fn skip(why: &str) {
     let thread = std::thread::current();
     let _ = writeln!(
         std::io::stderr(),

@@ -10,7 +10,7 @@
 
 mod atomic;
 
-pub use atomic::{remove_partial_files, write_atomically};
+pub use atomic::{Scratch, remove_partial_files, write_atomically};
 
 /// With the tail, each run of this many keys also enters the softmax as its mean.
 pub const TAIL_RUN: usize = 64;

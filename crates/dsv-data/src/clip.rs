@@ -1,11 +1,10 @@
 //! One captioned clip, wherever its frames come from.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Take};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-
-use crate::{ClipError, Size, frames, rendered};
 
 /// The bytes of a video: a whole file, or a member of a tar.
 #[derive(Clone, Debug)]
@@ -15,6 +14,10 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    pub fn whole(path: PathBuf) -> Self {
+        Self { path, range: None }
+    }
+
     /// The reader's limit is the span's length.
     pub fn open(&self) -> io::Result<Take<File>> {
         let mut file = File::open(&self.path)?;
@@ -27,13 +30,55 @@ impl Span {
 #[derive(Clone, Debug)]
 pub(crate) enum Origin {
     Video(Span),
+    Still(Span),
+    Avif(Span),
     Frames(PathBuf),
     Rendered(usize),
 }
 
 impl Origin {
-    pub fn file(path: PathBuf) -> Self {
-        Self::Video(Span { path, range: None })
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Video(span) | Self::Still(span) | Self::Avif(span) => Some(&span.path),
+            Self::Frames(path) => Some(path),
+            Self::Rendered(_) => None,
+        }
+    }
+}
+
+/// The times that a manifest's row gives, in seconds or in the video's own frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Segment {
+    pub start: f64,
+    pub end: Option<f64>,
+    pub in_frames: bool,
+}
+
+/// The stretch of a video that a clip is made from. The default is its start.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Part {
+    pub segment: Segment,
+    /// Frames at the training rate from the segment's start to this window's.
+    pub offset: usize,
+}
+
+/// What follows the video's id in the clip's: nothing, `@2-4.5`, `@50f-99f` or `+32`.
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Segment {
+            start,
+            end,
+            in_frames,
+        } = self.segment;
+        let unit = if in_frames { "f" } else { "" };
+        if self.segment != Segment::default() {
+            write!(f, "@{start}{unit}-")?;
+            end.map_or(Ok(()), |end| write!(f, "{end}{unit}"))?;
+        }
+        match self.offset {
+            0 => Ok(()),
+            offset => write!(f, "+{offset}"),
+        }
     }
 }
 
@@ -45,35 +90,30 @@ pub struct Clip {
     /// As it stands in the source.
     pub caption: String,
     pub(crate) origin: Origin,
+    pub(crate) part: Part,
 }
 
 impl Clip {
-    /// The video file, tar or frame folder; `None` for a built-in clip.
+    /// The file, tar or frame folder; `None` for a built-in clip.
     pub fn path(&self) -> Option<&Path> {
-        match &self.origin {
-            Origin::Video(Span { path, .. }) | Origin::Frames(path) => Some(path),
-            Origin::Rendered(_) => None,
-        }
+        self.origin.path()
     }
 
-    /// A hash of all that decoding reads. Names and times of files do not count.
-    pub(crate) fn content_hash(&self, size: Size) -> Result<blake3::Hash, ClipError> {
-        let whole = |path| Span { path, range: None };
-        let spans = match &self.origin {
-            Origin::Video(span) => vec![span.clone()],
-            Origin::Frames(folder) => frames::first(folder, size)?
-                .into_iter()
-                .map(whole)
-                .collect(),
-            Origin::Rendered(index) => return Ok(blake3::hash(&rendered::render(*index, size))),
+    /// The id that all parts of one video share.
+    pub(crate) fn video_id(&self) -> &str {
+        &self.id[..self.id.len() - self.part.to_string().len()]
+    }
+
+    /// The window of the same segment that starts so many frames later.
+    pub(crate) fn window(&self, offset: usize) -> Self {
+        let part = Part {
+            offset,
+            ..self.part
         };
-        let mut hasher = blake3::Hasher::new();
-        for span in spans {
-            let bytes = span.open().map_err(ClipError::undecodable)?;
-            hasher
-                .update_reader(bytes)
-                .map_err(ClipError::undecodable)?;
+        Self {
+            id: format!("{}{part}", self.video_id()),
+            part,
+            ..self.clone()
         }
-        Ok(hasher.finalize())
     }
 }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use dsv_random::Key;
 
 use crate::cache::entry::LATENT;
-use crate::clip::Origin;
 use crate::{Clip, Decoder, Error, Size, Video};
 
 /// A clip whose latent is in the cache.
@@ -18,29 +17,30 @@ pub struct Example {
     /// The size of its bucket.
     pub size: Size,
     pub(crate) entry: PathBuf,
-    pub(crate) origin: Origin,
+    pub(crate) content: blake3::Hash,
+    pub(crate) clip: Clip,
 }
 
 impl Example {
     /// Reads the latent from the cache.
     pub fn latent(&self) -> Result<Vec<f32>, Error> {
-        LATENT.read(&self.entry)
+        Ok(LATENT.read(&self.entry)?.0)
     }
 
     /// Decodes the clip again.
     pub fn video(&self, decoder: &Decoder) -> Result<Video, Error> {
-        let clip = Clip {
-            id: self.id.clone(),
-            caption: self.caption.clone(),
-            origin: self.origin.clone(),
-        };
         let failed = |cause| Error::Invalid(format!("clip {} cannot be read: {cause}", self.id));
-        decoder.decode(&clip).map_err(failed)
+        decoder.decode(&self.clip).map_err(failed)
     }
 
-    /// A place in `[0, 1)` that the id alone decides.
+    /// Changes when the files that the clip is made from do.
+    pub fn digest(&self) -> u64 {
+        u64::from_le_bytes(self.content.as_bytes().as_chunks().0[0])
+    }
+
+    /// A place in `[0, 1)` that its video's id alone decides.
     fn lot(&self) -> f32 {
-        Key::new(0, &self.id).uniform(0)
+        Key::new(0, self.clip.video_id()).uniform(0)
     }
 }
 
@@ -57,13 +57,21 @@ pub struct Dataset {
 impl Dataset {
     /// Holds out the examples whose id hashes below `share`, so neither the seed nor the order nor
     /// the other clips move one across. The exception is a small set: one clip is always trained
-    /// on, and when there are two and the share is not 0, one is held out.
+    /// on, and when there are two and the share is not 0, one is held out. The parts of one video stay
+    /// together, unless it is the only one.
     pub fn split(mut examples: Vec<Example>, share: f32) -> Self {
-        examples.sort_by(|a, b| a.lot().total_cmp(&b.lot()).then_with(|| a.id.cmp(&b.id)));
+        examples.sort_by_cached_key(|it| (it.lot().to_bits(), it.id.clone()));
         let below = examples.partition_point(|example| example.lot() < share);
         let count = below
             .max(usize::from(share > 0.0))
             .min(examples.len().saturating_sub(1));
+        let is_between_videos =
+            |&at: &usize| examples[at - 1].clip.video_id() != examples[at].clip.video_id();
+        let later = (count..examples.len()).filter(|_| count > 0);
+        let count = later
+            .chain((1..count).rev())
+            .find(is_between_videos)
+            .unwrap_or(count);
         Self {
             train: examples.split_off(count),
             held_out: examples,

@@ -1,18 +1,22 @@
-//! Brings a clip to the training frame rate and to the size of its bucket.
+//! The frame rate and the sizes that clips are brought to.
 
 use std::time::Duration;
 
-use crate::clip::Origin;
-use crate::{
-    Aspect, Clip, ClipError, Error, Format, Size, Video, bucket, ffmpeg, frames, rendered,
-};
+use crate::{Aspect, Error, Format, Rules, Size, bucket};
+
+const MAX_WINDOWS: usize = 10_000;
 
 /// How clips are decoded.
 #[derive(Clone, Debug)]
 pub struct Decoder {
     pub(crate) fps: u32,
-    sizes: Vec<Size>,
-    timeout: Duration,
+    pub(crate) sizes: Vec<Size>,
+    /// Fewer frames that a clip may have, in falling order.
+    pub(crate) lengths: Vec<usize>,
+    pub(crate) stills: bool,
+    pub(crate) windows: usize,
+    pub(crate) rules: Rules,
+    pub(crate) timeout: Duration,
 }
 
 impl Decoder {
@@ -21,6 +25,10 @@ impl Decoder {
         Self {
             fps: format.fps,
             sizes: vec![format.size],
+            lengths: Vec::new(),
+            stills: false,
+            windows: 1,
+            rules: Rules::default(),
             timeout: Duration::from_secs(120),
         }
     }
@@ -32,13 +40,49 @@ impl Decoder {
         Ok(Self { sizes, ..self })
     }
 
+    /// A clip with too few frames takes the longest of up to 8 `lengths` that it fills.
+    pub fn with_lengths(self, lengths: &[usize]) -> Result<Self, Error> {
+        if lengths.len() > 8 || lengths.contains(&0) {
+            return Err(Error::Invalid(
+                "data.lengths takes up to 8 numbers of frames, each at least 1".into(),
+            ));
+        }
+        let mut lengths = lengths.to_vec();
+        lengths.retain(|&length| length < self.full());
+        lengths.sort_by(|a, b| b.cmp(a));
+        lengths.dedup();
+        Ok(Self { lengths, ..self })
+    }
+
+    /// Whether stills become clips of one frame. At first they do only if the size has one.
+    #[must_use]
+    pub fn with_stills(self, stills: bool) -> Self {
+        Self { stills, ..self }
+    }
+
+    /// A long clip gives up to so many windows, evenly spread and without overlap.
+    pub fn with_windows(self, windows: usize) -> Result<Self, Error> {
+        if !(1..=MAX_WINDOWS).contains(&windows) {
+            return Err(Error::Invalid(format!(
+                "data.windows is {windows}; use 1 to {MAX_WINDOWS}"
+            )));
+        }
+        Ok(Self { windows, ..self })
+    }
+
+    /// With [`Rules::version_1`], pixels are as that version decoded them, and damage inside a clip passes.
+    #[must_use]
+    pub fn with_rules(self, rules: Rules) -> Self {
+        Self { rules, ..self }
+    }
+
     /// Skips a clip on which one call of FFmpeg takes longer.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// The buckets. The first is the format's own size.
+    /// The buckets of full length. The first is the format's own size.
     pub fn sizes(&self) -> &[Size] {
         &self.sizes
     }
@@ -48,39 +92,7 @@ impl Decoder {
         bucket::nearest(&self.sizes, aspect.ratio())
     }
 
-    /// The start of the clip, upright, cropped about the centre to its bucket's shape and scaled.
-    pub fn decode(&self, clip: &Clip) -> Result<Video, ClipError> {
-        let size = self.bucket(&clip.origin)?;
-        let fps = self.fps;
-        let format = Format { size, fps };
-        let rgb = match &clip.origin {
-            Origin::Video(span) => ffmpeg::decode(span, format, self.timeout)?,
-            Origin::Frames(folder) => frames::decode(folder, size)?,
-            Origin::Rendered(index) => rendered::render(*index, size),
-        };
-        Ok(Video { format, rgb })
-    }
-
-    fn bucket(&self, origin: &Origin) -> Result<Size, ClipError> {
-        let ratio = match origin {
-            Origin::Video(span) if self.sizes.len() > 1 => {
-                ffmpeg::aspect_ratio(span, self.timeout)?
-            }
-            Origin::Frames(folder) if self.sizes.len() > 1 => {
-                frames::aspect_ratio(folder, self.sizes[0])?
-            }
-            _ => return Ok(self.sizes[0]),
-        };
-        Ok(bucket::nearest(&self.sizes, ratio))
-    }
-
-    /// The whole clip's duration.
-    pub(crate) fn seconds(&self, origin: &Origin) -> Result<f64, ClipError> {
-        let frames = match origin {
-            Origin::Video(span) => return ffmpeg::seconds(span, self.timeout),
-            Origin::Frames(folder) => frames::list(folder).map_err(ClipError::undecodable)?.len(),
-            Origin::Rendered(_) => self.sizes[0].dims()[0],
-        };
-        Ok(frames as f64 / f64::from(self.fps))
+    pub(crate) fn full(&self) -> usize {
+        self.sizes[0].dims()[0]
     }
 }

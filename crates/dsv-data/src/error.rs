@@ -78,7 +78,7 @@ pub enum ClipError {
     #[error("the file has no video stream")]
     NoVideoStream,
     /// The clip ends before the wanted number of frames.
-    #[error("too short: {found} of the {needed} frames needed")]
+    #[error("too short: {found} of the {needed} frames needed, counted at data.fps")]
     TooShort {
         /// Frames that the clip has at the training frame rate.
         found: usize,
@@ -94,6 +94,9 @@ pub enum ClipError {
     /// The decoder failed or ran out of time.
     #[error("cannot be decoded: {0}")]
     Undecodable(String),
+    /// The file is no clip of this data set, which is no fault of it.
+    #[error("not used: {0}")]
+    Unused(String),
     /// The fault is not this clip's, so the others would fail too.
     #[error(transparent)]
     Fatal(#[from] Error),
@@ -110,7 +113,8 @@ impl ClipError {
             Self::Html => "holding HTML",
             Self::NoVideoStream => "with no video stream",
             Self::TooShort { .. } => "too short",
-            Self::Truncated(_) => "truncated",
+            Self::Truncated(_) => "truncated or damaged",
+            Self::Unused(_) => "not used",
             Self::TooLarge => "too large",
             Self::Undecodable(_) | Self::Fatal(_) => "undecodable",
         }
@@ -118,5 +122,55 @@ impl ClipError {
 
     pub(crate) fn undecodable(cause: impl ToString) -> Self {
         Self::Undecodable(cause.to_string())
+    }
+}
+
+/// Why a clip that is used may not be what its owner expects.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Warning {
+    /// The text may be garbled.
+    #[error(
+        "its text is neither Unicode nor known to be in data.encoding, so it may be garbled; set data.encoding, such as gbk, shift_jis or windows-1252"
+    )]
+    Encoding,
+    /// The video is slower than the training rate.
+    #[error("it has {rate} frames a second, so frames are repeated to reach data.fps = {fps}", rate = (rate * 100.0).round() / 100.0)]
+    #[non_exhaustive]
+    Repeated {
+        /// The video's own rate.
+        rate: f64,
+        /// The training rate.
+        fps: u32,
+    },
+    /// The clip trains at less than the full length.
+    #[error(
+        "too short for {full} frames: it has {found} frames at data.fps = {fps}, and trains at {length}"
+    )]
+    #[non_exhaustive]
+    Shortened {
+        /// Frames that it has at the training rate.
+        found: usize,
+        /// Frames of its bucket.
+        length: usize,
+        /// Frames of the training size.
+        full: usize,
+        /// The training rate.
+        fps: u32,
+    },
+    /// The model sees only the caption's start.
+    #[error("its caption is cut to text.tokens = {0}")]
+    CaptionCut(usize),
+}
+
+impl Warning {
+    /// Words to follow a count of such warnings.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Encoding => "with text that is not Unicode",
+            Self::Repeated { .. } => "with repeated frames",
+            Self::Shortened { .. } => "at a shorter length",
+            Self::CaptionCut(_) => "with a cut caption",
+        }
     }
 }

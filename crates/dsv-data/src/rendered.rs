@@ -51,6 +51,7 @@ pub(crate) fn clips() -> impl Iterator<Item = Clip> {
             id: format!("shape-{index:03}"),
             caption: format!("a {colour} {shape} moving {direction}"),
             origin: Origin::Rendered(index),
+            part: Default::default(),
         }
     })
 }

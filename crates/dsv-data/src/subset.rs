@@ -6,9 +6,9 @@ use dsv_random::Key;
 use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::clip::Origin;
+use crate::clip::{Origin, Part};
 use crate::tally::Tally;
-use crate::{Clip, ClipError, Decoder, Error, Event};
+use crate::{Clip, ClipError, Decoder, Error, Event, Rules, Warning};
 
 /// Rows between two [`Event::Listing`]s.
 const LISTING_INTERVAL: u64 = 1 << 16;
@@ -69,28 +69,37 @@ impl Subset {
     }
 }
 
-/// A clip's caption, and its duration in seconds if the layout states one.
-pub(crate) type Description = (String, Option<f64>);
+/// What a layout says of a clip.
+#[derive(Default)]
+pub(crate) struct Description {
+    pub caption: String,
+    pub seconds: Option<f64>,
+    /// Whether the caption may be garbled by its encoding.
+    pub doubtful: bool,
+}
 
 /// Gives each id a random lot, and keeps the clips with the lowest.
 pub(crate) struct Chooser<'a, 'b> {
+    pub rules: Rules,
     subset: &'a Subset,
     pattern: Option<Regex>,
     decoder: &'a Decoder,
     tally: &'a mut Tally<'b>,
     /// By lot and id, with each clip's place in the layout.
-    chosen: BTreeMap<(u64, String), (u64, String, Origin)>,
+    chosen: BTreeMap<(u64, String), (u64, Description, Origin, Part)>,
     listed: u64,
 }
 
 impl<'a, 'b> Chooser<'a, 'b> {
     pub fn new(
         subset: &'a Subset,
+        rules: Rules,
         decoder: &'a Decoder,
         tally: &'a mut Tally<'b>,
     ) -> Result<Self, Error> {
         subset.validate()?;
         Ok(Self {
+            rules,
             subset,
             pattern: subset.pattern()?,
             decoder,
@@ -100,13 +109,20 @@ impl<'a, 'b> Chooser<'a, 'b> {
         })
     }
 
+    /// Whether the user has asked for every clip.
+    pub fn wants_all(&self) -> bool {
+        self.subset.limit.is_none() && self.pattern.is_none() && self.subset.seconds().is_none()
+    }
+
     /// Calls `describe` and `locate` only while the clip can still be chosen.
     pub fn consider(
         &mut self,
         id: &str,
+        part: Part,
         describe: impl FnOnce() -> Result<Description, ClipError>,
         locate: impl FnOnce() -> Result<Origin, ClipError>,
     ) -> Result<(), Error> {
+        let id = &format!("{id}{part}");
         self.listed += 1;
         if self.listed.is_multiple_of(LISTING_INTERVAL) {
             self.tally.report(Event::Listing { rows: self.listed });
@@ -118,12 +134,13 @@ impl<'a, 'b> Chooser<'a, 'b> {
             return Ok(());
         }
         match self.screen(describe(), locate) {
-            Ok(Some((caption, origin))) => {
+            Ok(Some((description, origin))) => {
                 let key = (lot, id.to_owned());
                 if self.chosen.contains_key(&key) {
                     return self.skip(id, ClipError::Duplicate);
                 }
-                self.chosen.insert(key, (self.listed, caption, origin));
+                self.chosen
+                    .insert(key, (self.listed, description, origin, part));
                 if self.chosen.len() > limit {
                     self.chosen.pop_last();
                 }
@@ -143,26 +160,36 @@ impl<'a, 'b> Chooser<'a, 'b> {
         &self,
         description: Result<Description, ClipError>,
         locate: impl FnOnce() -> Result<Origin, ClipError>,
-    ) -> Result<Option<(String, Origin)>, ClipError> {
+    ) -> Result<Option<(Description, Origin)>, ClipError> {
         let bounds = self.subset.seconds();
         let outside =
             |seconds| bounds.is_some_and(|(least, most)| !(least..=most).contains(&seconds));
-        if let Ok((caption, seconds)) = &description {
+        if let Ok(Description {
+            caption, seconds, ..
+        }) = &description
+        {
             let unmatched = |pattern: &Regex| !pattern.is_match(caption);
             if seconds.is_some_and(outside) || self.pattern.as_ref().is_some_and(unmatched) {
                 return Ok(None);
             }
         }
         let origin = locate()?;
-        let (caption, stated) = description?;
-        if bounds.is_some() && stated.is_none() && outside(self.decoder.seconds(&origin)?) {
+        let description = description?;
+        if bounds.is_some()
+            && description.seconds.is_none()
+            && outside(self.decoder.seconds(&origin)?)
+        {
             return Ok(None);
         }
-        Ok(Some((caption, origin)))
+        Ok(Some((description, origin)))
     }
 
     pub fn skip(&mut self, id: &str, reason: ClipError) -> Result<(), Error> {
         self.tally.skip(id, reason)
+    }
+
+    pub fn warn(&mut self, id: &str, reason: Warning) {
+        self.tally.warn(id, reason);
     }
 
     /// The chosen clips, in the layout's order.
@@ -176,11 +203,19 @@ impl<'a, 'b> Chooser<'a, 'b> {
         }
         let mut clips: Vec<_> = self.chosen.into_iter().collect();
         clips.sort_unstable_by_key(|(_, (place, ..))| *place);
-        let clip = |((_, id), (_, caption, origin))| Clip {
-            id,
-            caption,
-            origin,
-        };
+        let clip =
+            |((_, id), (_, description, origin, part)): ((_, String), (_, Description, _, _))| {
+                if description.doubtful {
+                    self.tally.warn(&id, Warning::Encoding);
+                }
+                let caption = description.caption;
+                Clip {
+                    id,
+                    caption,
+                    origin,
+                    part,
+                }
+            };
         clips.into_iter().map(clip).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{ClipError, Error, Event};
+use crate::{ClipError, Error, Event, Warning};
 
 pub(crate) struct Tally<'a> {
     report: &'a mut dyn FnMut(Event),
@@ -10,9 +10,11 @@ pub(crate) struct Tally<'a> {
     pub filtered: u64,
     /// Skipped clips, for each kind of reason.
     skipped: BTreeMap<&'static str, u64>,
-    /// Those that are neither absent nor repeats.
+    /// Those that are not absent, repeats or left unused.
     bad: u64,
     example: Option<String>,
+    /// For each kind of warning, its count and the first of them.
+    warned: BTreeMap<&'static str, (u64, String)>,
 }
 
 impl<'a> Tally<'a> {
@@ -23,6 +25,7 @@ impl<'a> Tally<'a> {
             skipped: BTreeMap::new(),
             bad: 0,
             example: None,
+            warned: BTreeMap::new(),
         }
     }
 
@@ -32,7 +35,10 @@ impl<'a> Tally<'a> {
 
     pub fn count(&mut self, id: &str, reason: &ClipError) {
         *self.skipped.entry(reason.kind()).or_default() += 1;
-        let bad = !matches!(reason, ClipError::NoFile(_) | ClipError::Duplicate);
+        let bad = !matches!(
+            reason,
+            ClipError::NoFile(_) | ClipError::Duplicate | ClipError::Unused(_)
+        );
         // Missing files are common, so prefer any other reason as the example.
         if self.example.is_none() || (bad && self.bad == 0) {
             self.example = Some(format!("{id}: {reason}"));
@@ -49,6 +55,30 @@ impl<'a> Tally<'a> {
         let id = id.to_owned();
         self.report(Event::Skipped { id, reason });
         Ok(())
+    }
+
+    pub fn warn(&mut self, id: &str, reason: Warning) {
+        let first = || (0, format!("{id}: {reason}"));
+        self.warned.entry(reason.kind()).or_insert_with(first).0 += 1;
+        self.report(Event::warning(id, reason));
+    }
+
+    /// Reports a line for each kind of warning.
+    pub fn sum_up_warnings(&mut self) {
+        for (kind, (count, first)) in std::mem::take(&mut self.warned) {
+            self.report(Event::Note(format!(
+                "warning: {count} {kind}; such as {first}"
+            )));
+        }
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.skipped.values().sum()
+    }
+
+    pub fn any_missing(&self) -> bool {
+        self.skipped
+            .contains_key(ClipError::NoFile("".into()).kind())
     }
 
     /// Such as "3 too short, 1 without a caption; such as ...". `None` when nothing was skipped.
@@ -84,7 +114,7 @@ impl<'a> Tally<'a> {
 
     /// Why no clip is left.
     pub fn explain_nothing(&self) -> String {
-        let skipped = self.skipped.values().sum::<u64>();
+        let skipped = self.skipped();
         let filtered = self.filtered;
         match (self.summary(), filtered) {
             (Some(summary), 0) => format!("all {skipped} were skipped: {summary}"),

@@ -40,6 +40,11 @@ impl Size {
         self.0
     }
 
+    /// `frames` is from 1 to its own number.
+    pub(crate) fn with_frames(self, frames: usize) -> Self {
+        Self([frames, self.0[1], self.0[2]])
+    }
+
     pub(crate) fn frame_bytes(self) -> usize {
         self.0[1] * self.0[2] * 3
     }

@@ -26,13 +26,13 @@ impl DctCodec {
     /// `factor` is 1 to 16, and `channels` 1 to `3 * factor * factor`.
     pub fn new(factor: usize, channels: usize) -> Result<Self, Error> {
         if !(1..=MAX_FACTOR).contains(&factor) {
-            let problem = format!("the codec's factor is {factor}; use 1 to {MAX_FACTOR}");
+            let problem = format!("codec.factor is {factor}; use 1 to {MAX_FACTOR}");
             return Err(Error::Invalid(problem));
         }
         let all = 3 * factor * factor;
         if !(1..=all).contains(&channels) {
             let problem =
-                format!("the codec has {channels} channels; use 1 to {all} at factor {factor}");
+                format!("codec.channels is {channels}; use 1 to {all} at factor {factor}");
             return Err(Error::Invalid(problem));
         }
         let mut waves: Vec<_> = (0..all)

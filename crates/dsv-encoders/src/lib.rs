@@ -23,7 +23,7 @@ mod words;
 pub use dct::DctCodec;
 pub use image::ImageModel;
 pub use text::RecordedText;
-pub use text::TextModel;
+pub use text::{TextModel, cut_captions};
 pub use video::Autoencoder;
 pub use words::WordEmbedding;
 
@@ -65,6 +65,10 @@ pub trait TextEncoder: Send + Sync {
     fn shape(&self) -> [usize; 2];
     /// The embedding, cut or padded with zeros to the shape.
     fn encode(&self, caption: &str) -> Result<Vec<f32>, Error>;
+    /// For each caption, the tokens that it is cut to, if it is. Empty where the encoder cannot tell.
+    fn cuts(&self, _captions: &[&str]) -> Result<Vec<Option<usize>>, Error> {
+        Ok(Vec::new())
+    }
     /// Frees the memory of any weights. They are loaded again when they are next needed.
     fn unload(&self) {}
 }

@@ -22,7 +22,17 @@ impl WordEmbedding {
     }
 }
 
+fn words(caption: &str) -> impl Iterator<Item = &str> {
+    let parts = caption.split(|c: char| !c.is_alphanumeric());
+    parts.filter(|word| !word.is_empty())
+}
+
 impl TextEncoder for WordEmbedding {
+    fn cuts(&self, captions: &[&str]) -> Result<Vec<Option<usize>>, Error> {
+        let cut = |caption: &&str| words(caption).nth(self.tokens).map(|_| self.tokens);
+        Ok(captions.iter().map(cut).collect())
+    }
+
     fn id(&self) -> String {
         "words-v1".into()
     }
@@ -32,11 +42,8 @@ impl TextEncoder for WordEmbedding {
     }
 
     fn encode(&self, caption: &str) -> Result<Vec<f32>, Error> {
-        let words = caption
-            .split(|c: char| !c.is_alphanumeric())
-            .filter(|word| !word.is_empty());
         let mut values = Vec::with_capacity(self.tokens * self.dim);
-        for (place, word) in words.take(self.tokens).enumerate() {
+        for (place, word) in words(caption).take(self.tokens).enumerate() {
             let word = Key::new(1, &word.to_lowercase());
             let place = Key::new(0, "word place").with(place as u64);
             values.extend(

@@ -3,7 +3,7 @@
 //! - A [`Placement`] says which rank owns which tokens.
 //! - A [`BlockPlan`] says how one block's attention is shared: a [`Strategy`], and the heads that
 //!   each rank takes.
-//! - [`plan`] finds every block's plan for a [`Job`] on a [`Cluster`].
+//! - [`plan()`] finds every block's plan for a [`Job`] on a [`Cluster`].
 //! - [`predict_traffic`] gives the exact bytes that a plan moves for a [`Demand`].
 //!
 //! ```

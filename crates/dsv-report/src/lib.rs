@@ -26,6 +26,7 @@ mod board;
 mod compare;
 mod frechet;
 mod gallery;
+mod lines;
 mod page;
 mod picture;
 #[doc(hidden)]

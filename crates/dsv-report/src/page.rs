@@ -88,6 +88,7 @@ fn check_out(out: &Path) -> Result<(), Error> {
             format!("there is no folder {}; create it first", folder.display()),
         ));
     }
+    dsv_common::remove_partial_files(folder);
     if out.is_dir() {
         return Err(Error::file(out, "is a folder; name a file"));
     }

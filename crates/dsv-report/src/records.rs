@@ -1,12 +1,16 @@
 //! The names and shapes of the files that describe a run. The trainer writes them and the page
 //! reads them; `docs/formats.md` says what each field means.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
+
+pub use crate::lines::{Stepped, whole_lines};
 
 pub const SETTINGS: &str = "run.toml";
 pub const METRICS: &str = "metrics.jsonl";
 pub const ATTENTION: &str = "attention.jsonl";
 pub const KEYS: &str = "keys.json";
+pub const CHECKPOINTS: &str = "checkpoints";
 pub const BOARD: &str = "tensorboard";
 pub const SAMPLE: &str = "sample.gif";
 /// Holds a folder for each step that was sampled, with its [`SAMPLE_INDEX`].
@@ -93,6 +97,23 @@ step_record! {
     /// A line of [`METRICS`], as it is read.
     #[derive(Deserialize)]
     Step<Guard, Parts>, guard: Guard, parts: Parts
+}
+
+impl<Guard: DeserializeOwned, Parts: DeserializeOwned> Stepped for Step<Guard, Parts> {
+    fn step(&self) -> u64 {
+        self.step
+    }
+}
+
+impl<Block: DeserializeOwned> Stepped for AttentionLine<Block> {
+    fn step(&self) -> u64 {
+        self.step
+    }
+}
+
+/// The step of a checkpoint's file.
+pub fn checkpoint_step(name: &str) -> Option<u64> {
+    step_of(name.strip_suffix(".safetensors")?)
 }
 
 fn nan() -> f32 {

@@ -38,10 +38,14 @@ pub(crate) struct Progress {
     pub skipped_in_a_row: u64,
     /// A hash of the ids and captions of the training clips.
     pub clips: u64,
+    /// A hash of the files of all clips. The first checkpoints lack it.
+    #[serde(default)]
+    pub contents: Option<u64>,
 }
 
 /// What a checkpoint is written from.
 pub(crate) struct Contents<'a, M> {
+    pub config: &'a Config,
     pub progress: Progress,
     pub model: &'a ShardedModel<M>,
     pub optimizer: &'a Optimizer,
@@ -95,8 +99,10 @@ impl<M: BlockModel> Contents<'_, M> {
         let snapshot = self.attention.snapshot();
         let named = |(name, data)| Entry::of(format!("{ATTENTION}{name}"), data);
         entries.extend(snapshot.tensors.into_iter().map(named));
+        let settings = self.config.to_toml()?;
         let write = |partial: &Path| {
             let fields = [
+                ("settings", settings),
                 ("format", FORMAT.to_owned()),
                 ("version", VERSION.to_string()),
                 ("progress", serde_json::to_string(&self.progress)?),
@@ -143,6 +149,11 @@ impl Checkpoint {
         }
         checkpoint.progress = checkpoint.field("progress")?;
         Ok(checkpoint)
+    }
+
+    /// The text of the `run.toml` that it was trained with. The first checkpoints lack it.
+    pub fn settings(&self) -> Option<&String> {
+        self.file.field("settings")
     }
 
     fn field<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {

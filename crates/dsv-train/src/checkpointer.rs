@@ -7,7 +7,7 @@ use crate::checkpoint::Contents;
 use crate::record::Records;
 use crate::run::Run;
 use crate::step::TrainState;
-use crate::{Error, Metrics, Ranks};
+use crate::{Error, Metrics, Ranks, Report};
 
 pub(crate) struct Checkpointer<'a> {
     run: &'a Run,
@@ -25,9 +25,10 @@ impl<'a> Checkpointer<'a> {
         run: &'a Run,
         state: &TrainState<impl BlockModel>,
         ranks: &'a Ranks,
+        report: &mut Report,
     ) -> Result<Self, Error> {
         let saved = state.progress.step;
-        let open = || Records::open(run, saved, &state.config, &state.pipeline.attention);
+        let open = || Records::open(run, saved, &state.config, &state.pipeline.attention, report);
         Ok(Self {
             run,
             ranks,
@@ -89,6 +90,7 @@ impl<'a> Checkpointer<'a> {
             return Ok(());
         }
         let contents = Contents {
+            config: &state.config,
             progress: *progress,
             model: &pipeline.model,
             optimizer,

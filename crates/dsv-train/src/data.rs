@@ -3,16 +3,21 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
-use dsv_data::{Aspect, Cache, Clip, Dataset, Size, Source};
+use dsv_data::{Aspect, Cache, Clip, Dataset, Size, Source, Warning};
+use dsv_encoders::{TextEncoder, WordEmbedding};
 use dsv_pipeline::Encoders;
+use dsv_weights::Place;
 
 use crate::config::Config;
+use crate::hub::with_hub;
 use crate::{Error, Event, Report, Settings, encoders};
 
 fn source(config: &Config) -> Result<Source, Error> {
     let data = &config.data;
     let source = match &data.path {
-        Some(path) => Source::open(path, data.videos.as_deref(), &data.columns)?,
+        Some(path) => {
+            Source::open_with(path, data.videos.as_deref(), &data.columns, config.rules()?)?
+        }
         None => Source::rendered(),
     };
     Ok(source
@@ -38,8 +43,37 @@ pub(crate) fn dataset(
         cache.keep_text(text, encoders)?;
     }
     encoders.unload();
+    let captions = Vec::from_iter(examples.iter().map(|it| it.caption.as_str()));
+    note_cuts(
+        examples.iter().map(|it| &it.id),
+        encoders.text.cuts(&captions)?,
+        report,
+    );
     note_buckets(config, examples.iter().map(|example| example.size), report);
     Ok(Dataset::split(examples, config.data.held_out))
+}
+
+/// `cuts` has, for each clip, the tokens that its caption is cut to.
+fn note_cuts<'a>(
+    ids: impl Iterator<Item = &'a String>,
+    cuts: Vec<Option<usize>>,
+    report: &mut Report,
+) {
+    for (id, &cut) in ids.zip(&cuts) {
+        if let Some(tokens) = cut {
+            report(Event::Data(dsv_data::Event::warning(
+                id,
+                Warning::CaptionCut(tokens),
+            )));
+        }
+    }
+    if let Some(tokens) = cuts.iter().flatten().next() {
+        report(Event::Note(format!(
+            "warning: {} of {} captions are cut to text.tokens = {tokens}",
+            cuts.iter().flatten().count(),
+            cuts.len()
+        )));
+    }
 }
 
 fn count(sizes: impl Iterator<Item = Size>) -> BTreeMap<Size, usize> {
@@ -90,6 +124,20 @@ pub fn check(settings: &Settings, report: &mut Report) -> Result<Vec<(Clip, Size
     let clips = dsv_data::check(&source(&config)?, &config.decoder()?, &mut |event| {
         report(Event::Data(event))
     })?;
+    let captions = Vec::from_iter(clips.iter().map(|(clip, _)| clip.caption.as_str()));
+    let tokens = config.text.tokens;
+    let cuts = match &config.text.model {
+        None => WordEmbedding::new(tokens, 1).cuts(&captions),
+        Some(name) => with_hub(report, |hub| {
+            dsv_encoders::cut_captions(&Place::open_with(name, hub)?, tokens, &captions)
+        }),
+    };
+    match cuts {
+        Ok(cuts) => note_cuts(clips.iter().map(|(clip, _)| &clip.id), cuts, report),
+        Err(error) => report(Event::Note(format!(
+            "the captions' lengths are not checked: {error}"
+        ))),
+    }
     note_buckets(&config, clips.iter().map(|(_, size)| *size), report);
     Ok(clips)
 }

@@ -36,9 +36,16 @@ pub(crate) fn fingerprint(dataset: &Dataset) -> u64 {
         .fold(0, hash)
 }
 
+pub(crate) fn contents(dataset: &Dataset) -> u64 {
+    let all = dataset.train.iter().chain(&dataset.held_out);
+    all.fold(0, |so_far, example| {
+        Key::new(so_far, "contents").bits(example.digest())
+    })
+}
+
 /// Clips may move, and a data set may grow or shrink, but another data set needs another run.
 pub(crate) fn check_resumable(
-    run: &Run,
+    saved: &Settings,
     checkpoint: &Checkpoint,
     config: &Config,
     dataset: &Dataset,
@@ -51,6 +58,16 @@ pub(crate) fn check_resumable(
         )));
     }
     if checkpoint.progress.clips == fingerprint(dataset) {
+        if checkpoint
+            .progress
+            .contents
+            .is_some_and(|hash| hash != contents(dataset))
+        {
+            report(Event::Note(
+                "the clips have changed since the checkpoint: their files hold other pictures"
+                    .into(),
+            ));
+        }
         return Ok(());
     }
     let place = |path: Option<PathBuf>| path.and_then(|path| path.canonicalize().ok());
@@ -58,7 +75,7 @@ pub(crate) fn check_resumable(
         ("data.path", &config.data.path),
         ("data.videos", &config.data.videos),
     ] {
-        if place(run.settings()?.get(key)?) != place(path.clone()) {
+        if place(saved.get(key)?) != place(path.clone()) {
             return Err(Error::Config(format!(
                 "{key} holds other clips than the run was made with; start a new run"
             )));

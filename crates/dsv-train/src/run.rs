@@ -5,14 +5,18 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use dsv_report::records::{
-    ATTENTION, KEYS, METRICS, SAMPLE, SAMPLES, SETTINGS, step_name, step_of,
+    ATTENTION, CHECKPOINTS, KEYS, METRICS, SAMPLE, SAMPLES, SETTINGS, checkpoint_step, step_name,
 };
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::{Error, Event, Report, Settings};
 
-const CHECKPOINTS: &str = "checkpoints";
+/// Every version has written these, and one of them last.
+const LAST_KEYS: [&str; 2] = [
+    "attention.guard.tolerance",
+    "attention.predictor.sparse_learn_every",
+];
 const LOCK: &str = ".lock";
 /// Where runs go, numbered, when no folder is named.
 const DEFAULT_PARENT: &str = "runs";
@@ -105,8 +109,45 @@ impl Run {
             .join(step_name(step) + ".safetensors")
     }
 
+    /// Refuses a file that breaks off, since the defaults would take the place of what it lacks.
     pub fn settings(&self) -> Result<Settings, Error> {
-        Settings::from_file(&self.path.join(SETTINGS))
+        let path = self.file(SETTINGS);
+        let settings = Settings::from_file(&path)?;
+        if LAST_KEYS.iter().any(|key| settings.value(key).is_none()) {
+            return Err(Error::file(
+                &path,
+                "it is empty or cut short; restore it. If the newest checkpoint has a copy, `dsv train --resume` does that",
+            ));
+        }
+        Ok(settings)
+    }
+
+    /// The settings to resume with: those of the `checkpoint`, if the file breaks off.
+    pub fn settings_to_resume(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        report: &mut Report,
+    ) -> Result<Settings, Error> {
+        let path = self.file(SETTINGS);
+        let bytes = fs::read(&path).map_err(Error::io(&path))?;
+        let is_start_of =
+            |whole: &str| whole.len() > bytes.len() + 1 && whole.as_bytes().starts_with(&bytes);
+        let is_cut = |whole: &&String| {
+            is_start_of(whole)
+                || bytes
+                    .iter()
+                    .all(|&byte| byte == 0 || byte.is_ascii_whitespace())
+        };
+        match checkpoint.and_then(Checkpoint::settings).filter(is_cut) {
+            Some(whole) => {
+                report(Event::Note(format!(
+                    "{} is empty or cut short; restoring it from the checkpoint",
+                    path.display()
+                )));
+                Settings::parse(whole)
+            }
+            None => self.settings(),
+        }
     }
 
     pub fn save_settings(&self, config: &Config) -> Result<(), Error> {
@@ -123,10 +164,9 @@ impl Run {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(Error::io(&folder))?,
         };
-        let step = |name: &str| step_of(name.strip_suffix(".safetensors")?);
-        let numbered = entries
-            .flatten()
-            .filter_map(|entry| Some((step(entry.file_name().to_str()?)?, entry.path())));
+        let numbered = entries.flatten().filter_map(|entry| {
+            Some((checkpoint_step(entry.file_name().to_str()?)?, entry.path()))
+        });
         let mut found: Vec<_> = numbered.collect();
         found.sort();
         Ok(found)
@@ -134,19 +174,27 @@ impl Run {
 
     /// The newest checkpoint that is whole. Each damaged one on the way is named.
     pub fn newest_checkpoint(&self, report: &mut Report) -> Result<Option<Checkpoint>, Error> {
+        let mut damaged = Vec::new();
         for (older, (_, path)) in self.checkpoints()?.iter().enumerate().rev() {
             match Checkpoint::open(path) {
-                Err(error @ Error::Damaged { .. }) if older > 0 => {
-                    report(Event::Note(format!("{error}; using the one before it")));
-                }
+                Err(error @ Error::Damaged { .. }) if older > 0 => damaged.push(error),
                 Err(Error::Damaged { path, cause }) => {
+                    damaged
+                        .iter()
+                        .for_each(|error| report(Event::Note(error.to_string())));
                     let problem = format!(
                         "damaged checkpoint ({cause}), and there is none before it; restore it, \
                          or empty its folder to train from the start"
                     );
                     return Err(Error::File { path, problem });
                 }
-                opened => return opened.map(Some),
+                opened => {
+                    let opened = opened?;
+                    for error in damaged {
+                        report(Event::Note(format!("{error}; using the one before it")));
+                    }
+                    return Ok(Some(opened));
+                }
             }
         }
         Ok(None)

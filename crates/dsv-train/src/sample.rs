@@ -55,6 +55,9 @@ pub fn sample_model<M: BlockModel>(
 ) -> Result<(), Error> {
     ranks.run(|| {
         let file = ranks.leads().then(|| VideoFile::new(out)).transpose()?;
+        out.parent()
+            .into_iter()
+            .for_each(dsv_common::remove_partial_files);
         let Trained {
             config, pipeline, ..
         } = load::<M>(run, settings, ranks, report)?;

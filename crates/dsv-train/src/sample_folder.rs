@@ -1,12 +1,13 @@
 //! From a file of prompts to a folder that holds only videos, named as VBench expects.
 
 use std::collections::HashSet;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use dsv_data::VideoFile;
 use dsv_random::Key;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::generate::{PROMPTS_AT_ONCE, generate};
 use crate::load::Trained;
@@ -63,12 +64,59 @@ fn file_name(prompt: &str, take: usize, takes: Takes) -> String {
     stem[..stem.floor_char_boundary(NAME_BYTES - end.len())].to_owned() + &end
 }
 
+/// The list of a job's videos.
+#[derive(Serialize, Deserialize)]
+struct Index<Videos> {
+    version: u32,
+    step: u64,
+    config: String,
+    videos: Videos,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    file: String,
+    prompt: String,
+    seed: u64,
+}
+
+/// Entries that are made as they are written, since a million would fill gigabytes.
+struct Entries<'a>(usize, &'a dyn Fn(usize) -> Entry);
+
+impl Serialize for Entries<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq((0..self.0).map(self.1))
+    }
+}
+
+/// An entry, of which only a hash is kept.
+#[derive(PartialEq, Deserialize)]
+#[serde(from = "Entry")]
+struct Digest(u64);
+
+impl From<Entry> for Digest {
+    fn from(entry: Entry) -> Self {
+        Self(Key::new(Key::new(entry.seed, &entry.file).bits(0), &entry.prompt).bits(0))
+    }
+}
+
 /// Takes a new or empty folder, or one that an equal job began. Its index lies beside it.
-fn claim(out: &Path, index: &Value) -> Result<(), Error> {
+fn claim(out: &Path, index: &Index<Entries>) -> Result<(), Error> {
     let absolute = std::path::absolute(out).map_err(Error::io(out))?;
     let path = PathBuf::from_iter(absolute.components()).with_added_extension("json");
-    if let Ok(bytes) = fs::read(&path) {
-        if serde_json::from_slice::<Value>(&bytes).ok().as_ref() != Some(index) {
+    if let Ok(file) = File::open(&path) {
+        // An earlier release wrote fewer keys, so both configs are completed.
+        let complete = |config: &str| Settings::parse(config)?.resolve()?.to_toml();
+        let Entries(count, entry) = index.videos;
+        let is_same = |old: Index<Vec<Digest>>| {
+            (old.version, old.step) == (index.version, index.step)
+                && complete(&old.config).ok() == complete(&index.config).ok()
+                && old
+                    .videos
+                    .into_iter()
+                    .eq((0..count).map(|at| entry(at).into()))
+        };
+        if !serde_json::from_reader(BufReader::new(file)).is_ok_and(is_same) {
             let problem = "belongs to other prompts, weights or settings; choose another --out";
             return Err(Error::file(&path, problem));
         }
@@ -78,7 +126,11 @@ fn claim(out: &Path, index: &Value) -> Result<(), Error> {
     if out.is_file() || fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(out, "name a new or empty folder for --prompts"));
     }
-    let write = |partial: &_| fs::write(partial, serde_json::to_vec_pretty(index)?);
+    let write = |partial: &_| {
+        let mut file = BufWriter::new(File::create(partial)?);
+        serde_json::to_writer_pretty(&mut file, index)?;
+        file.flush()
+    };
     dsv_common::write_atomically(&path, write).map_err(Error::io(&path))
 }
 
@@ -116,13 +168,18 @@ pub fn sample_prompts(
         let seed = |at: usize| config.sample.seed + at as u64;
         let mut missing = Vec::new();
         if ranks.leads() {
-            let entry = |at| json!({"file": name(at), "prompt": prompt(at), "seed": seed(at)});
-            let config = config.to_toml()?;
-            let videos = Value::from_iter((0..total).map(entry));
-            claim(
-                out,
-                &json!({"version": VERSION, "step": step, "config": config, "videos": videos}),
-            )?;
+            let entry = |at| Entry {
+                file: name(at),
+                prompt: prompt(at).to_owned(),
+                seed: seed(at),
+            };
+            let index = Index {
+                version: VERSION,
+                step,
+                config: config.to_toml()?,
+                videos: Entries(total, &entry),
+            };
+            claim(out, &index)?;
             missing.extend((0..total).filter(|&at| !out.join(name(at)).exists()));
         }
         let missing = ranks.gather(missing)?.swap_remove(0);

@@ -12,7 +12,7 @@ use dsv_planner::Work;
 use crate::checkpoint::{Checkpoint, Progress};
 use crate::config::{Config, Weights};
 use crate::optimizer::Optimizer;
-use crate::resume::{check_resumable, fingerprint, reopen};
+use crate::resume::{check_resumable, contents, fingerprint, reopen};
 use crate::run::Run;
 use crate::step::TrainState;
 use crate::{Error, Event, Ranks, Report, Settings, base, data, encoders, load, memory, trainer};
@@ -75,6 +75,8 @@ pub fn effective_config(settings: &Settings, report: &mut Report) -> Result<Stri
 /// The config, and what there is to resume.
 struct Opened {
     config: Config,
+    /// The settings that the run had.
+    saved: Settings,
     run: Option<Run>,
     checkpoint: Option<Checkpoint>,
 }
@@ -91,6 +93,7 @@ fn open<M: BlockModel>(
         config.out.as_deref().map(Run::check_vacant).transpose()?;
         return Ok(Opened {
             config,
+            saved: Settings::default(),
             run: None,
             checkpoint: None,
         });
@@ -98,9 +101,12 @@ fn open<M: BlockModel>(
     if ranks.leads() {
         run.lock()?;
     }
+    let checkpoint = run.newest_checkpoint(report)?;
+    let saved = run.settings_to_resume(checkpoint.as_ref(), report)?;
     Ok(Opened {
-        config: settings.resolve_resuming(&run.settings()?)?,
-        checkpoint: run.newest_checkpoint(report)?,
+        config: settings.resolve_resuming(&saved)?,
+        saved,
+        checkpoint,
         run: Some(run),
     })
 }
@@ -112,6 +118,7 @@ fn prepare<M: BlockModel>(
 ) -> Result<(TrainState<M>, Run, Dataset), Error> {
     let Opened {
         mut config,
+        saved,
         run,
         checkpoint,
     } = opened;
@@ -129,11 +136,12 @@ fn prepare<M: BlockModel>(
     let aspect = data::commonest_aspect(&dataset);
     config.sample.aspect.get_or_insert(aspect);
     let mut progress = Progress::default();
-    if let (Some(run), Some(checkpoint)) = (&run, &checkpoint) {
-        check_resumable(run, checkpoint, &config, &dataset, report)?;
+    if let Some(checkpoint) = &checkpoint {
+        check_resumable(&saved, checkpoint, &config, &dataset, report)?;
         progress = checkpoint.progress;
     }
     progress.clips = fingerprint(&dataset);
+    progress.contents = Some(contents(&dataset));
     let (train, held_out) = (dataset.train.len(), dataset.held_out.len());
     let clips = format!("{train} clips to train on, {held_out} held out");
     let Progress {
@@ -158,7 +166,10 @@ fn prepare<M: BlockModel>(
     let sizes = BTreeSet::from_iter(clips.map(|it| config.trained_size(it)));
     for &size in &sizes {
         pipeline.set_size(size)?;
-        pipeline.view(config.train.batch)?;
+        pipeline.view(config.train.batch).map_err(|error| match size.dims()[0] < config.data.size.dims()[0] {
+            true => Error::Config(format!("clips of {size}: {error}; use fewer ranks, or set data.stills = false and data.lengths = []")),
+            false => error.into(),
+        })?;
     }
     let model = &pipeline.model;
     let optimizer = match checkpoint {

@@ -38,8 +38,11 @@ pub(crate) fn train(
         .map_or(0, Context::replica);
     let total = config.train.steps;
     let steps = state.progress.step + 1..=total;
-    let mut checkpointer = Checkpointer::open(run, &state, ranks)?;
+    let mut checkpointer = Checkpointer::open(run, &state, ranks, report)?;
     let gallery = Gallery::new(run, dataset, ranks);
+    if gallery.was_interrupted(&state)? {
+        gallery.add(&state, checkpointer.records.as_mut(), report)?;
+    }
     thread::scope(|scope| {
         let clips = &dataset.train;
         let place = (replica, state.pipeline.device().clone());

@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use dsv_common::Scratch;
 use half::{bf16, f16};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Serialize;
 use serde_json::json;
-use tempfile::TempDir;
 
 use crate::{Array, Error};
 
@@ -62,7 +62,7 @@ struct Stored {
 #[derive(Debug)]
 pub struct FolderWriter {
     target: PathBuf,
-    staging: TempDir,
+    staging: Scratch,
     shard_bytes: usize,
 }
 
@@ -81,8 +81,8 @@ impl FolderWriter {
             .or_else(|_| std::path::absolute(folder))
             .map_err(&failed)?;
         let parent = target.parent().unwrap_or(&target);
-        fs::create_dir_all(parent).map_err(&failed)?;
-        let staging = TempDir::with_prefix_in(".unfinished-", parent).map_err(&failed)?;
+        dsv_common::remove_partial_files(parent);
+        let staging = Scratch::new(parent).map_err(&failed)?;
         Ok(Self {
             target,
             staging,
@@ -203,13 +203,11 @@ impl FolderWriter {
     }
 
     /// Puts the folder in its place.
-    pub fn finish(mut self) -> Result<(), Error> {
+    pub fn finish(self) -> Result<(), Error> {
         let failed = Error::io(&self.target);
         if self.target.exists() {
             fs::remove_dir(&self.target).map_err(&failed)?;
         }
-        fs::rename(self.staging.path(), &self.target).map_err(&failed)?;
-        self.staging.disable_cleanup(true);
-        Ok(())
+        fs::rename(self.staging.path(), &self.target).map_err(&failed)
     }
 }

@@ -6,13 +6,19 @@ use anyhow::Result;
 use dsv_train::{Event, Settings};
 use serde_json::json;
 
+use crate::logging::escaped;
+
 /// Lists what was skipped even when nothing is left, which is when the reasons matter most.
 pub fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) -> Result<()> {
     let mut out = std::io::BufWriter::new(stdout());
     let mut skipped = 0_u64;
     let mut written = Ok(());
+    let mut warnings = Vec::new();
     // Skips are written as they come: a partial copy of WebVid has millions.
     let found = dsv_train::check(settings, &mut |event| {
+        if let Event::Data(dsv_data::Event::Warning { id, reason, .. }) = event {
+            return warnings.push((id, reason.to_string()));
+        }
         let Event::Data(dsv_data::Event::Skipped { id, reason, .. }) = &event else {
             return report(event);
         };
@@ -24,7 +30,7 @@ pub fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) ->
                 json!({"id": id, "reason": reason.to_string()})
             );
         } else if !matches!(reason, dsv_data::ClipError::NoFile(_)) {
-            written = writeln!(out, "skip {id}: {reason}");
+            written = writeln!(out, "skip {}: {}", escaped(id), escaped(reason));
         }
         skipped += 1;
     });
@@ -44,12 +50,20 @@ pub fn check(settings: &Settings, json: bool, report: &mut dsv_train::Report) ->
         let lead = if skipped == 0 { "{\"skipped\":[" } else { "" };
         writeln!(
             out,
-            "{lead}],\"clips\":{}}}",
-            serde_json::Value::from_iter(clips)
+            "{lead}],\"clips\":{},\"warnings\":{}}}",
+            serde_json::Value::from_iter(clips),
+            serde_json::Value::from_iter(
+                warnings
+                    .iter()
+                    .map(|(id, reason)| json!({"id": id, "reason": reason}))
+            )
         )?;
     } else {
         for (clip, _) in clips {
-            writeln!(out, "use  {}: {:?}", clip.id, clip.caption)?;
+            writeln!(out, "use  {}: {:?}", escaped(&clip.id), clip.caption)?;
+        }
+        for (id, reason) in &warnings {
+            writeln!(out, "warn {}: {reason}", escaped(id))?;
         }
         writeln!(out, "{} clips usable, {skipped} skipped", clips.len())?;
     }

@@ -21,6 +21,8 @@ pub struct Console {
     last_line: Instant,
     stage: Option<u8>,
     skipped: u64,
+    /// The summary names the first skipped clip, so its own line waits for a second.
+    first_skip: Option<String>,
 }
 
 impl Console {
@@ -31,6 +33,7 @@ impl Console {
             last_line: Instant::now(),
             stage: None,
             skipped: 0,
+            first_skip: None,
         }
     }
 
@@ -43,6 +46,9 @@ impl Console {
                 self.line(&format!("listed {rows} clips so far"));
             }
             Event::Data(dsv_data::Event::Skipped { id, reason, .. }) => self.skip(&id, &reason),
+            Event::Data(dsv_data::Event::Warning { id, reason, .. }) if self.is_verbose() => {
+                self.line(&format!("warning: {id}: {reason}"));
+            }
             Event::Data(dsv_data::Event::Progress { done, total, .. }) => {
                 self.advance(
                     "reading clips",
@@ -81,12 +87,17 @@ impl Console {
         if self.is_verbose() {
             return self.line(&format!("skipped {id}: {reason}"));
         }
-        // Rows without a file are common, so only their count is shown.
-        if matches!(reason, ClipError::NoFile(_)) {
+        // Rows without a file and files without a row are common, so only their count is shown.
+        if matches!(reason, ClipError::NoFile(_) | ClipError::Unused(_)) {
             return;
         }
         self.skipped += 1;
-        if self.skipped <= NAMED_SKIPS {
+        if let Some(first) = self.first_skip.take() {
+            self.line(&first);
+        }
+        if self.skipped == 1 && !matches!(reason, ClipError::Duplicate) {
+            self.first_skip = Some(format!("skipped {id}: {reason}"));
+        } else if self.skipped <= NAMED_SKIPS {
             self.line(&format!("skipped {id}: {reason}"));
         } else if self.skipped == NAMED_SKIPS + 1 {
             self.line("more clips are skipped; `dsv check` lists them all");
@@ -161,7 +172,7 @@ impl Console {
 
     fn line(&mut self, text: &str) {
         self.last_line = Instant::now();
-        let write = || tracing::info!("{text}");
+        let write = || tracing::info!("{}", crate::logging::escaped(text));
         match &self.bar {
             Some(bar) => bar.suspend(write),
             None => write(),

@@ -66,3 +66,17 @@ pub fn write_to(run: &Path) -> io::Result<()> {
     *log = RunLog::Open(file);
     Ok(())
 }
+
+/// `text` with an escape for each character that a terminal would act on. Names of clips and keys
+/// come from users' files.
+pub fn escaped(text: impl ToString) -> String {
+    let mut plain = String::new();
+    for letter in text.to_string().chars() {
+        let reorders = matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match letter.is_control() || reorders {
+            true => plain.extend(letter.escape_default()),
+            false => plain.push(letter),
+        }
+    }
+    plain
+}

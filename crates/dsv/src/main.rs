@@ -40,6 +40,6 @@ fn complain(error: &anyhow::Error) {
     // A pipe that a reader such as `head` has closed is not reported.
     let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if !error.downcast_ref().is_some_and(closed) && !ranks::leaves_to_rank_0(error) {
-        ONCE.call_once(|| tracing::error!("error: {error}"));
+        ONCE.call_once(|| tracing::error!("error: {}", logging::escaped(error)));
     }
 }

@@ -1,4 +1,4 @@
-//! Turns SIGINT and SIGTERM into a clean stop while there are steps to save.
+//! Turns SIGINT, SIGTERM and SIGHUP into a clean stop while there are steps to save.
 
 use std::io;
 use std::process::ExitCode;
@@ -43,7 +43,7 @@ impl Signals {
 mod unix {
     use std::time::{Duration, Instant};
 
-    use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
     use signal_hook::low_level::exit;
 
     use super::{Arc, SeqCst, Signals, io};
@@ -51,14 +51,28 @@ mod unix {
     /// `timeout` signals a process and then its group, which is one request and not two.
     const ECHO: Duration = Duration::from_millis(50);
 
+    /// `nohup` has a process ignore SIGHUP, and that must stay so.
+    fn is_ignored(signal: i32) -> bool {
+        // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &raw mut action);
+            action.sa_sigaction == libc::SIG_IGN
+        }
+    }
+
     pub fn watch(signals: Arc<Signals>) -> io::Result<()> {
         // Once SIGXFSZ is caught, a limit on file size is an error like a full disk.
-        let mut incoming = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGXFSZ])?;
+        let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+        let watched = [SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(hangup);
+        let mut incoming = signal_hook::iterator::Signals::new(watched)?;
         std::thread::spawn(move || {
             let mut first: Option<(i32, Instant)> = None;
             for signal in incoming.forever().filter(|&signal| signal != SIGXFSZ) {
                 match first {
                     Some((same, at)) if same == signal && at.elapsed() < ECHO => {}
+                    // Both the shell and the system send it, and nobody is left to mean haste by it.
+                    Some(_) if signal == SIGHUP => {}
                     None if signals.training.load(SeqCst) => {
                         first = Some((signal, Instant::now()));
                         signals.exit_code.store(128 + signal as u8, SeqCst);

@@ -1,8 +1,8 @@
 //! One file of the cache: a single tensor in safetensors.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use half::f16;
@@ -11,6 +11,16 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::Error;
+use crate::decoding::Facts;
+
+const CHECKSUM: &str = "checksum";
+const FACTS: &str = "clip";
+
+/// A CRC-32C of the values and of the facts about their clip.
+fn checksum(bytes: &[u8], facts: Option<&String>) -> String {
+    let facts = facts.map_or(&[][..], |facts| facts.as_bytes());
+    crc32c::crc32c_append(crc32c::crc32c(bytes), facts).to_string()
+}
 
 /// What an entry holds.
 pub(crate) struct Kind {
@@ -35,21 +45,9 @@ impl Kind {
     /// `recipe` names all that the values depend on.
     pub fn path(&self, root: &Path, recipe: &str) -> PathBuf {
         let key = blake3::hash(recipe.as_bytes()).to_hex();
-        let folder = root.join(format!("{}s-v{}", self.name, self.version));
-        folder
+        self.folder(root)
             .join(&key[..2])
             .join(format!("{}.safetensors", &key[2..32]))
-    }
-
-    /// Whether the file is as long as its header and `count` values together.
-    pub fn is_whole(&self, path: &Path, count: usize) -> bool {
-        let lengths = || {
-            let (mut file, mut header) = (File::open(path)?, [0; 8]);
-            file.read_exact(&mut header)?;
-            io::Result::Ok((u64::from_le_bytes(header), file.metadata()?.len()))
-        };
-        let rest = 8 + self.dtype.bitsize() / 8 * count;
-        lengths().is_ok_and(|(header, all)| header.checked_add(rest as u64) == Some(all))
     }
 
     pub fn write(
@@ -58,6 +56,7 @@ impl Kind {
         values: &[f32],
         shape: &[usize],
         encoder: String,
+        facts: Option<Facts>,
     ) -> Result<(), Error> {
         let bytes: Vec<u8> = match self.dtype {
             Dtype::F16 => values
@@ -69,11 +68,14 @@ impl Kind {
                 .flat_map(|value| value.to_le_bytes())
                 .collect(),
         };
-        let metadata = HashMap::from([
+        let mut metadata = HashMap::from([
             ("format".to_owned(), format!("dsv-{}", self.name)),
             ("version".to_owned(), self.version.to_string()),
             ("encoder".to_owned(), encoder),
         ]);
+        let facts = facts.map(|facts| serde_json::json!(facts).to_string());
+        metadata.insert(CHECKSUM.to_owned(), checksum(&bytes, facts.as_ref()));
+        metadata.extend(facts.map(|facts| (FACTS.to_owned(), facts)));
         let file = TensorView::new(self.dtype, shape.to_vec(), &bytes)
             .and_then(|view| safetensors::serialize([(self.name, view)], Some(metadata)))
             .map_err(|error| Error::Encoder(error.to_string()))?;
@@ -81,17 +83,40 @@ impl Kind {
             .map_err(|error| Error::file(path, error.to_string()))
     }
 
-    pub fn read(&self, path: &Path) -> Result<Vec<f32>, Error> {
+    /// The folder of all entries of this kind.
+    pub fn folder(&self, root: &Path) -> PathBuf {
+        root.join(format!("{}s-v{}", self.name, self.version))
+    }
+
+    /// The values, and the facts that an entry has if decoding was checked for damage.
+    pub fn read(&self, path: &Path) -> Result<(Vec<f32>, Option<Facts>), Error> {
         let damaged = |cause: &dyn std::fmt::Display| {
             Error::file(
                 path,
-                format!("damaged cache entry ({cause}); delete it and run again"),
+                format!("damaged cache entry ({cause}); the next start makes it again"),
             )
         };
-        let bytes = fs::read(path).map_err(|error| damaged(&error))?;
+        let bytes = fs::read(path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::file(
+                path,
+                "the cache entry has been deleted; the next start makes it again",
+            ),
+            _ => Error::file(path, error),
+        })?;
+        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|error| damaged(&error))?;
+        let field = |name| header.metadata().as_ref()?.get(name);
         let tensor = SafeTensors::deserialize(&bytes).and_then(|file| file.tensor(self.name));
         let data = tensor.map_err(|error| damaged(&error))?.data();
-        Ok(match self.dtype {
+        // The first entries had no checksum.
+        if field(CHECKSUM).is_some_and(|stored| *stored != checksum(data, field(FACTS))) {
+            return Err(damaged(&"its checksum does not match"));
+        }
+        let facts = field(FACTS).and_then(|facts| serde_json::from_str(facts).ok());
+        Ok((self.values(data), facts))
+    }
+
+    fn values(&self, data: &[u8]) -> Vec<f32> {
+        match self.dtype {
             Dtype::F16 => {
                 let halves = data.as_chunks().0.iter().copied();
                 // A whole slice is converted with vector instructions.
@@ -104,6 +129,6 @@ impl Kind {
                 .copied()
                 .map(f32::from_le_bytes)
                 .collect(),
-        })
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! The cache: a file for each latent and for each caption, named by a hash of all that made it.
 
+mod content;
 pub(crate) mod entry;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use content::Contents;
 use entry::{LATENT, TEXT};
 
-use crate::source::Excess;
+use crate::clip::Origin;
+use crate::decoding::Facts;
+use crate::source::{Done, Excess};
 use crate::{Clip, ClipError, Decoder, Error, Event, Example, Size, Source, Video};
 
 /// Makes what the cache keeps. Ids and shapes must be known without any weights, because
@@ -49,9 +53,11 @@ impl Cache {
         encoder: &dyn Encoder,
         report: &mut dyn FnMut(Event),
     ) -> Result<Vec<Example>, Error> {
+        self.sweep();
         let encoded = AtomicUsize::new(0);
+        let contents = Contents::default();
         let work = |clip: &Clip| {
-            let latent = self.keep_latent(clip, decoder, encoder, &encoded)?;
+            let latent = self.keep_latent(clip, decoder, encoder, &contents, &encoded)?;
             self.keep_text(&clip.caption, encoder)?;
             Ok(latent)
         };
@@ -61,49 +67,127 @@ impl Cache {
         report(Event::Note(format!(
             "encoded {encoded} clips, and found {found} in the cache"
         )));
-        let example = |(clip, (size, entry)): (Clip, _)| Example {
-            id: clip.id,
-            caption: clip.caption,
+        let example = |(clip, Done { size, value, .. }): (Clip, Done<(_, _)>)| Example {
+            id: clip.id.clone(),
+            caption: clip.caption.clone(),
             size,
-            entry,
-            origin: clip.origin,
+            entry: value.0,
+            content: value.1,
+            clip,
         };
         Ok(entries.into_iter().map(example).collect())
     }
 
+    /// Removes what killed jobs left half written.
+    fn sweep(&self) {
+        for kind in [LATENT, TEXT] {
+            let folders = kind
+                .folder(&self.root)
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten();
+            folders.for_each(|folder| dsv_common::remove_partial_files(&folder.path()));
+        }
+    }
+
+    /// The latent's entry, and the hash of the clip's content.
     fn keep_latent(
         &self,
         clip: &Clip,
         decoder: &Decoder,
         encoder: &dyn Encoder,
+        contents: &Contents,
         encoded: &AtomicUsize,
-    ) -> Result<(Size, PathBuf), ClipError> {
-        let sizes = decoder.sizes();
-        let content = clip.content_hash(sizes[0])?;
+    ) -> Result<Done<(PathBuf, blake3::Hash)>, ClipError> {
+        let content = contents.of(clip, decoder)?;
         // With every bucket in the key, an entry also tells which one the clip belongs in.
-        let buckets: Vec<_> = sizes.iter().map(Size::to_string).collect();
+        let buckets: Vec<_> = decoder.sizes.iter().map(Size::to_string).collect();
         let recipe = format!(
-            "{content} {} {} {}",
+            "{content} {} {} {}{}",
             buckets.join(","),
             decoder.fps,
-            encoder.video_id()
+            encoder.video_id(),
+            clip.part
         );
-        let path = |size: Size| LATENT.path(&self.root, &format!("{size} {recipe}"));
+        let is_still = matches!(clip.origin, Origin::Still(_) | Origin::Avif(_));
+        // An entry that version 1 would have made alike has the key that it had then.
+        let path = |size: Size, rendered: bool| {
+            let mut recipe = format!("{size} {recipe}");
+            if size.dims()[0] < decoder.full() && !is_still {
+                recipe += &format!(" {:?}", decoder.lengths);
+            }
+            LATENT.path(
+                &self.root,
+                &(recipe + if rendered { " rendered" } else { "" }),
+            )
+        };
         let shape = |size| encoder.latent_shape(size).map_err(Error::Encoder);
-        for &size in sizes {
-            if LATENT.is_whole(&path(size), shape(size)?.iter().product()) {
-                return Ok((size, path(size)));
+        let done = |size, facts: Facts| Done {
+            size,
+            facts,
+            value: (path(size, facts.rendered), content),
+        };
+
+        let lengths = match is_still {
+            true => Vec::from_iter((decoder.stills || decoder.full() == 1).then_some(1)),
+            false => [&[decoder.full()], &decoder.lengths[..]].concat(),
+        };
+        let sizes = lengths
+            .iter()
+            .flat_map(|&it| decoder.sizes.iter().map(move |size| size.with_frames(it)));
+        let forms = &[false, true][..if decoder.rules.version_1 { 1 } else { 2 }];
+        // An entry from before clips were checked for damage and rendered.
+        let mut unchecked = None;
+        for (size, &rendered) in sizes.flat_map(|size| forms.iter().map(move |it| (size, it))) {
+            let Ok((values, facts)) = LATENT.read(&path(size, rendered)) else {
+                continue;
+            };
+            match facts {
+                _ if values.len() != shape(size)?.iter().product::<usize>() => {}
+                Some(mut facts) => {
+                    // Only the frames that are used are hashed, so a folder may have grown.
+                    if let Origin::Frames(folder) = &clip.origin {
+                        facts.frames = decoder.frames(folder, clip)?.1;
+                    }
+                    return Ok(done(size, facts));
+                }
+                None if decoder.rules.version_1 && decoder.windows == 1 => {
+                    return Ok(done(size, Facts::default()));
+                }
+                None => unchecked = Some((size, values)),
             }
         }
-        let video = decoder.decode(clip)?;
-        if clip.content_hash(sizes[0])? != content {
+        let (video, facts) = match (decoder.read(clip), &unchecked) {
+            (Err(ClipError::Fatal(Error::NoFfmpeg(_))), Some((size, _))) => {
+                return Ok(done(*size, Facts::default()));
+            }
+            (read, _) => read?,
+        };
+        if contents.of(clip, decoder)? != content {
             return Err(ClipError::undecodable("the file changed while it was read"));
         }
         let size = video.size();
-        let latent = encoder.encode_video(&video).map_err(Error::Encoder)?;
-        LATENT.write(&path(size), &latent, &shape(size)?, encoder.video_id())?;
-        encoded.fetch_add(1, Ordering::Relaxed);
-        Ok((size, path(size)))
+        let shape = shape(size)?;
+        let write = |latent: &[f32]| {
+            let checked = (!decoder.rules.version_1).then_some(facts);
+            LATENT.write(
+                &path(size, facts.rendered),
+                latent,
+                &shape,
+                encoder.video_id(),
+                checked,
+            )
+        };
+        match unchecked {
+            // A cache that cannot be written to is still good for reading.
+            Some((old, values)) if old == size && !facts.rendered => drop(write(&values)),
+            _ => {
+                write(&encoder.encode_video(&video).map_err(Error::Encoder)?)?;
+                encoded.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        Ok(done(size, facts))
     }
 
     /// Encodes a caption or a prompt, unless the cache has it.
@@ -120,12 +204,14 @@ impl Cache {
             .rposition(|&value| value != 0.0)
             .map_or(0, |last| last / dim + 1);
         let kept = values.get(..tokens * dim).unwrap_or(&values);
-        TEXT.write(&path, kept, &[tokens, dim], encoder.text_id())
+        TEXT.write(&path, kept, &[tokens, dim], encoder.text_id(), None)
     }
 
     /// The embedding of a caption or a prompt: the cache's, or else a new one, which is not kept.
     pub fn text(&self, text: &str, encoder: &dyn Encoder) -> Result<Vec<f32>, Error> {
-        let cached = TEXT.read(&self.text_path(text, encoder));
+        let cached = TEXT
+            .read(&self.text_path(text, encoder))
+            .map(|(values, _)| values);
         let mut values = cached.or_else(|_| encoder.encode_text(text).map_err(Error::Encoder))?;
         values.resize(encoder.text_shape().iter().product(), 0.0);
         Ok(values)

@@ -1,5 +1,8 @@
 //! Runs FFmpeg's programs under a time limit, and writes MP4 with them.
 
+mod colour;
+mod input;
+mod probe;
 mod read;
 mod screen;
 
@@ -9,7 +12,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-pub(crate) use read::{aspect_ratio, decode, seconds};
+pub(crate) use probe::{Stream, seconds};
+pub(crate) use read::{Request, decode};
 use wait_timeout::ChildExt;
 
 use crate::{Error, Video};
@@ -64,9 +68,9 @@ fn run(command: &mut Command, timeout: Duration) -> io::Result<Result<Option<Str
     };
     let mut bytes = Vec::new();
     log.rewind()?;
-    log.take(4096).read_to_end(&mut bytes)?;
+    log.take(1 << 16).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
-    let complaint = text.lines().next().map(|line| {
+    let complaint = text.lines().find(|line| !is_harmless(line)).map(|line| {
         // Drops the prefix "[mov,mp4 @ 0x5581]", whose address differs from run to run.
         let message = line.rsplit_once("] ").filter(|_| line.starts_with('['));
         message.map_or(line, |(_, message)| message).to_owned()
@@ -76,6 +80,15 @@ fn run(command: &mut Command, timeout: Duration) -> io::Result<Result<Option<Str
         Some(complaint) => Err(complaint),
         None => Err(format!("FFmpeg ended with {status}")),
     })
+}
+
+/// Complaints about sound, which is not decoded, and about the times of raw frames, which have none.
+fn is_harmless(line: &str) -> bool {
+    const OTHERS: [&str; 9] = [
+        "aac", "ac3", "eac3", "mp2", "mp3", "opus", "vorbis", "pcm_", "rawvideo",
+    ];
+    let source = line.strip_prefix('[').unwrap_or_default();
+    OTHERS.iter().any(|name| source.starts_with(name)) || line.contains("Last message repeated")
 }
 
 pub(crate) fn write_mp4(video: &Video, path: &Path) -> io::Result<()> {

@@ -1,144 +1,93 @@
-//! Measures and decodes a video with `ffprobe` and `ffmpeg`.
+//! Decodes frames with `ffmpeg`.
 
-use std::ffi::OsString;
-use std::io::{self, Read, Seek};
-use std::process::Command;
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::screen::screen;
-use super::{ffmpeg, file_url, quiet, run};
+use super::input::read;
+use super::{Stream, ffmpeg};
 use crate::clip::Span;
-use crate::{ClipError, Error, Format};
+use crate::{ClipError, Size};
 
-/// Containers that hold their own data. Playlists, which name other files and URLs, are left out.
-const CONTAINERS: &str = "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,gif";
-/// 8,192 x 8,192 pixels in a source frame.
-const MAX_PIXELS: &str = "67108864";
+/// Lays the frames over black ones. FFmpeg 4.0's `premultiply` would raise their black level.
+const ON_BLACK: &str = "format=rgba,split[a][b];[a]lutrgb=r=0:g=0:b=0,format=rgb24[black];[black][b]overlay=format=rgb";
 
-/// Runs `command` on the span and on nothing else. Returns its output and its first complaint.
-fn read(
-    mut command: Command,
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    /// With the most frames that are wanted.
+    pub size: Size,
+    /// `None` takes the frames as they come.
+    pub fps: Option<u32>,
+    /// In seconds.
+    pub start: f64,
+    /// The stream to render as a player would. `None` decodes it plainly.
+    pub shown: Option<&'a Stream>,
+    pub timeout: Duration,
+}
+
+/// Frames picked by time, cropped about the centre and scaled, with FFmpeg's first complaint.
+pub(crate) fn decode(
     span: &Span,
-    args: &[&str],
-    timeout: Duration,
+    request: Request,
 ) -> Result<(Vec<u8>, Option<String>), ClipError> {
-    screen(span)?;
-    let mut url = OsString::new();
-    if let Some(range) = &span.range {
-        url.push(format!(
-            "subfile,,start,{},end,{},,:",
-            range.start, range.end
-        ));
-    }
-    url.push(file_url(&span.path));
-    command
-        .args([
-            "-protocol_whitelist",
-            "file,subfile",
-            "-format_whitelist",
-            CONTAINERS,
-        ])
-        .args(["-max_pixels", MAX_PIXELS, "-threads", "1", "-i"])
-        .arg(url)
-        .args(args);
-
-    let mut bytes = Vec::new();
-    let scratch = std::env::temp_dir();
-    let unusable =
-        |error: io::Error| Error::file(&scratch, format!("cannot hold decoded frames: {error}"));
-    let mut output = tempfile::tempfile().map_err(unusable)?;
-    command.stdout(output.try_clone().map_err(unusable)?);
-    let outcome = run(&mut command, timeout).map_err(|error| {
-        Error::NoFfmpeg(format!("{}: {error}", command.get_program().display()))
-    })?;
-    output
-        .rewind()
-        .and_then(|()| output.read_to_end(&mut bytes))
-        .map_err(unusable)?;
-    match outcome {
-        Ok(Some(message)) | Err(message) if message.contains("max pixel count") => {
-            Err(ClipError::TooLarge)
+    if request.start > 0.0 {
+        // A seek may land between key frames. Decoding from the start is slower, and tells that from damage.
+        if let Ok((rgb, None)) = attempt(span, request, true)
+            && !rgb.is_empty()
+        {
+            return Ok((rgb, None));
         }
-        Err(message) if message.contains("matches no streams") => Err(ClipError::NoVideoStream),
-        Err(message) => Err(ClipError::Undecodable(message)),
-        Ok(complaint) => Ok((bytes, complaint)),
     }
+    attempt(span, request, false)
 }
 
-/// ffprobe's `entries` for the first video stream that is not cover art.
-fn probe(span: &Span, entries: &str, timeout: Duration) -> Result<Value, ClipError> {
-    let args = [
-        "-select_streams",
-        "V:0",
-        "-show_entries",
-        entries,
-        "-of",
-        "json",
-    ];
-    let (json, _) = read(quiet("ffprobe"), span, &args, timeout)?;
-    let found: Value = serde_json::from_slice(&json).map_err(ClipError::undecodable)?;
-    if found["streams"][0].is_null() {
-        return Err(ClipError::NoVideoStream);
+fn attempt(
+    span: &Span,
+    request: Request,
+    seek: bool,
+) -> Result<(Vec<u8>, Option<String>), ClipError> {
+    let Request {
+        size, start, shown, ..
+    } = request;
+    let [frames, height, width] = size.dims();
+    let mut command = ffmpeg();
+    let mut filters = vec!["setpts=PTS-STARTPTS".to_owned()];
+    if seek {
+        command.args(["-ss", &format!("{start:.6}")]);
+    } else if start > 0.0 {
+        filters.push(format!("trim=start={start:.6},setpts=PTS-STARTPTS"));
     }
-    Ok(found)
-}
-
-/// Width over height as a player shows it: with the pixels' own aspect, and rotated.
-pub(crate) fn aspect_ratio(span: &Span, timeout: Duration) -> Result<f64, ClipError> {
-    let found = probe(
-        span,
-        "stream=width,height,sample_aspect_ratio:stream_side_data=rotation",
-        timeout,
-    )?;
-    let stream = &found["streams"][0];
-    let [width, height] =
-        ["width", "height"].map(|side| stream[side].as_f64().unwrap_or(1.0).max(1.0));
-    let pixel = stream["sample_aspect_ratio"].as_str().and_then(|text| {
-        let (across, down) = text.split_once(':')?;
-        Some(across.parse::<f64>().ok()? / down.parse::<f64>().ok()?)
-            .filter(|ratio| ratio.is_normal())
-    });
-    let ratio = width / height * pixel.unwrap_or(1.0);
-    let mut sides = stream["side_data_list"].as_array().into_iter().flatten();
-    let turned = sides.any(|side| {
-        side["rotation"]
-            .as_i64()
-            .is_some_and(|degrees| degrees.rem_euclid(180) == 90)
-    });
-    Ok(if turned { ratio.recip() } else { ratio })
-}
-
-pub(crate) fn seconds(span: &Span, timeout: Duration) -> Result<f64, ClipError> {
-    let number = |value: &Value| value.as_str()?.parse::<f64>().ok();
-    let found = probe(span, "stream=index,duration:format=duration", timeout)?;
-    if let Some(stated) =
-        number(&found["streams"][0]["duration"]).or(number(&found["format"]["duration"]))
-    {
-        return Ok(stated);
+    if let Some(decoder) = shown.and_then(Stream::alpha_decoder) {
+        command.args(["-c:v", decoder]);
     }
-    // A recording that was streamed to disk has no duration in its header.
-    let found = probe(span, "stream=index:packet=pts_time", timeout)?;
-    let packets = found["packets"].as_array().into_iter().flatten();
-    let times = packets.filter_map(|packet| number(&packet["pts_time"]));
-    let (first, last) = times.fold((f64::MAX, f64::MIN), |(first, last), time| {
-        (first.min(time), last.max(time))
-    });
-    Ok((last - first).max(0.0))
-}
-
-/// The clip's first frames, picked by time, cropped about the centre and scaled.
-pub(crate) fn decode(span: &Span, format: Format, timeout: Duration) -> Result<Vec<u8>, ClipError> {
-    let fps = format.fps;
-    let [needed, height, width] = format.size.dims();
-    // Cropping comes first, so that a long thin video is never scaled up whole.
-    let filters = format!(
-        "setpts=PTS-STARTPTS,fps={fps},\
-         crop=w='clip(round(ih*{width}/{height}/sar),1,iw)':h='clip(round(iw*sar*{height}/{width}),1,ih)':exact=1,\
-         scale={width}:{height}:flags=bicubic+accurate_rnd+full_chroma_int,format=rgb24"
+    filters.extend(
+        shown
+            .is_some_and(Stream::is_interlaced)
+            .then(|| "yadif".into()),
     );
-    let frames = needed.to_string();
+    filters.extend(request.fps.map(|fps| format!("fps={fps}")));
+    // Cropping comes first, so that a long thin video is never scaled up whole.
+    filters.push(format!(
+        "crop=w='clip(round(ih*{width}/{height}/sar),1,iw)':h='clip(round(iw*sar*{height}/{width}),1,ih)':exact=1"
+    ));
+    let matrix = shown.and_then(Stream::assumed_matrix);
+    let mut matrix = matrix.map_or(String::new(), |name| format!(":in_color_matrix={name}"));
+    let wide = shown.and_then(Stream::wide_colour);
+    let format = if wide.is_some() { "rgb48le" } else { "rgb24" };
+    // swscale shrinks by a very large factor in two passes, and those ignore the colour matrix.
+    let is_huge = |stream: &Stream| stream.shorter_side() > 16.0 * height.min(width) as f64;
+    if shown.is_some_and(Stream::has_alpha) {
+        filters.push(format!("scale=iw:ih{matrix},{ON_BLACK}"));
+        matrix.clear();
+    } else if shown.is_some_and(is_huge) {
+        filters.push(format!(
+            "scale=iw:ih:flags=accurate_rnd+full_chroma_int{matrix},format={format}"
+        ));
+        matrix.clear();
+    }
+    filters.push(format!(
+        "scale={width}:{height}:flags=bicubic+accurate_rnd+full_chroma_int{matrix},format={format}"
+    ));
+    let filters = filters.join(",");
+    let frames = frames.to_string();
     let args = [
         "-map",
         "0:V:0",
@@ -150,13 +99,9 @@ pub(crate) fn decode(span: &Span, format: Format, timeout: Duration) -> Result<V
         "rawvideo",
         "pipe:1",
     ];
-    let (rgb, complaint) = read(ffmpeg(), span, &args, timeout)?;
-    let found = rgb.len() / format.size.frame_bytes();
-    match complaint {
-        _ if rgb.len() == format.size.bytes() => Ok(rgb),
-        Some(complaint) => Err(ClipError::Truncated(format!(
-            "it ends after {found} of the {needed} frames needed ({complaint})"
-        ))),
-        None => Err(ClipError::TooShort { found, needed }),
+    let (rgb, complaint) = read(command, span, &args, request.timeout)?;
+    match wide {
+        Some(transfer) => Ok((transfer.to_sdr(&rgb), complaint)),
+        None => Ok((rgb, complaint)),
     }
 }

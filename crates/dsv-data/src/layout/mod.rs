@@ -6,17 +6,18 @@ mod sidecar;
 
 use std::path::{Path, PathBuf};
 
-use crate::files::{VIDEO_EXTENSIONS, entries, has_extension};
+use crate::clip::Part;
+use crate::files::{ARCHIVES, entries, has_extension};
 use crate::manifest::{Columns, Manifest};
-use crate::subset::Chooser;
-use crate::{Error, rendered};
+use crate::subset::{Chooser, Description};
+use crate::{Error, Rules, rendered};
 
 const TABLES: [&str; 4] = ["csv", "tsv", "jsonl", "ndjson"];
 
 #[derive(Clone, Debug)]
 pub(crate) enum Layout {
     Rendered,
-    Manifest(Manifest),
+    Manifest(Box<Manifest>),
     Shard(PathBuf),
     Folder {
         root: PathBuf,
@@ -26,34 +27,50 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    pub fn recognise(path: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
+    pub fn recognise(
+        path: &Path,
+        videos: Option<&Path>,
+        columns: &Columns,
+        rules: Rules,
+    ) -> Result<Self, Error> {
         let metadata = path.metadata().map_err(Error::io(path))?;
         if let Some(videos) = videos {
             videos.read_dir().map_err(Error::io(videos))?;
         }
         let layout = if metadata.is_dir() {
-            Self::of_folder(path, videos, columns)?
+            Self::of_folder(path, videos, columns, rules)?
         } else if !metadata.is_file() {
             return Err(Error::file(path, "not a regular file; save it as one"));
         } else if has_extension(path, &["tar"]) {
             Self::Shard(path.to_owned())
-        } else if has_extension(path, &VIDEO_EXTENSIONS) {
-            return Err(Error::file(path, "a single video; name its folder"));
-        } else if has_extension(path, &["gz", "tgz", "zip", "zst", "bz2", "xz"]) {
+        } else if rules.media(path).is_some() {
+            return Err(Error::file(
+                path,
+                "a single video or picture; name its folder",
+            ));
+        } else if has_extension(path, &ARCHIVES) {
             return Err(Error::file(path, "a compressed file; unpack it first"));
-        } else if has_extension(path, &["parquet", "xlsx", "xls", "ods"]) {
+        } else if has_extension(path, &["xlsx", "xls", "ods"]) {
             return Err(Error::file(path, "not a text table; save it as CSV"));
         } else {
-            Self::Manifest(Manifest::open(path, videos, columns)?)
+            Self::Manifest(Manifest::open(path, videos, columns, rules)?.into())
         };
         if videos.is_some() && !matches!(layout, Self::Manifest(_)) {
             let problem = "no manifest here, and only a manifest takes a videos folder";
-            return Err(Error::file(path, format!("{problem}{}", layout.hint())));
+            return Err(Error::file(
+                path,
+                format!("{problem}{}", layout.hint(false)),
+            ));
         }
         Ok(layout)
     }
 
-    fn of_folder(root: &Path, videos: Option<&Path>, columns: &Columns) -> Result<Self, Error> {
+    fn of_folder(
+        root: &Path,
+        videos: Option<&Path>,
+        columns: &Columns,
+        rules: Rules,
+    ) -> Result<Self, Error> {
         let files = entries(root)?;
         // The list that shards were downloaded from often lies beside them.
         let of_shard = |file: &PathBuf| {
@@ -66,14 +83,26 @@ impl Layout {
         let mut passed_over = None;
         for file in files.iter().filter(|_| !sharded) {
             let table = has_extension(file, &TABLES);
-            let list = has_extension(file, &["json"]) && !sidecar::is_one(file, &files);
+            let list = has_extension(file, &["json"]) && !sidecar::is_one(file, &files, rules);
             if (table || list) && file.is_file() {
-                match Manifest::open(file, videos, columns) {
+                match Manifest::open(file, videos, columns, rules) {
                     Ok(manifest) => manifests.push((file, manifest)),
                     Err(error) if table || passed_over.is_none() => {
                         passed_over = Some(error.to_string());
                     }
                     Err(_) => {}
+                }
+            }
+        }
+        // These count only where there is no other manifest, which they are often a copy of.
+        if manifests.is_empty() && !sharded && !rules.version_1 {
+            for file in files
+                .iter()
+                .filter(|it| has_extension(it, &["parquet"]) || Manifest::is_name_list(it))
+            {
+                match Manifest::open(file, videos, columns, rules) {
+                    Ok(manifest) => manifests.push((file, manifest)),
+                    Err(error) => passed_over = Some(error.to_string()),
                 }
             }
         }
@@ -84,7 +113,7 @@ impl Layout {
             return Err(Error::file(root, problem));
         }
         Ok(match manifests.pop() {
-            Some((_, manifest)) => Self::Manifest(manifest),
+            Some((_, manifest)) => Self::Manifest(manifest.for_whole_folder().into()),
             None => Self::Folder {
                 root: root.to_owned(),
                 passed_over,
@@ -93,8 +122,11 @@ impl Layout {
     }
 
     /// What to append to a message that says that nothing usable was found.
-    pub fn hint(&self) -> String {
+    pub fn hint(&self, files_missing: bool) -> String {
         match self {
+            Self::Manifest(_) if files_missing => {
+                ". If the videos are elsewhere, name their folder with --videos".into()
+            }
             Self::Folder {
                 passed_over: Some(problem),
                 ..
@@ -107,11 +139,20 @@ impl Layout {
     pub fn scan(&self, chooser: &mut Chooser) -> Result<(), Error> {
         match self {
             Self::Rendered => rendered::clips().try_for_each(|clip| {
-                chooser.consider(&clip.id, || Ok((clip.caption, None)), || Ok(clip.origin))
+                let description = Description {
+                    caption: clip.caption,
+                    ..Description::default()
+                };
+                chooser.consider(
+                    &clip.id,
+                    Part::default(),
+                    || Ok(description),
+                    || Ok(clip.origin),
+                )
             }),
             Self::Manifest(manifest) => manifest.scan(chooser),
             Self::Shard(archive) => shard::scan(archive, &[], chooser),
-            Self::Folder { root, .. } => folder::scan(root, &[], chooser),
+            Self::Folder { root, .. } => folder::scan(root, chooser),
         }
     }
 }

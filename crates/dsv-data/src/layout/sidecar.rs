@@ -4,23 +4,35 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::ClipError;
-use crate::files::VIDEO_EXTENSIONS;
+use crate::files::{Media, has_extension};
 use crate::subset::Description;
+use crate::{ClipError, Rules};
 
 /// Whether a `.json` describes one clip. `siblings` is sorted.
-pub(super) fn is_one(file: &Path, siblings: &[PathBuf]) -> bool {
-    let mut extensions = VIDEO_EXTENSIONS.iter().chain(&["txt"]);
-    super::shard::is_numbered(file, ".json")
-        || extensions.any(|other| siblings.binary_search(&file.with_extension(other)).is_ok())
+pub(super) fn is_one(file: &Path, siblings: &[PathBuf], rules: Rules) -> bool {
+    let stem = file.with_extension("");
+    let start = format!("{}.", stem.display());
+    let from = siblings.partition_point(|other| other.as_path() < Path::new(&start));
+    let mut alike = siblings[from..]
+        .iter()
+        .take_while(|it| it.to_string_lossy().starts_with(&start));
+    let is_its_clip = |other: &PathBuf| {
+        let is_media = matches!(rules.media(other), Some(Media::Video | Media::Still));
+        other.with_extension("") == stem && (is_media || has_extension(other, &["txt"]))
+    };
+    super::shard::is_numbered(file, ".json") || alike.any(is_its_clip)
 }
 
 /// Describes the clip `id` from the contents of its `.txt` and `.json`.
 pub(super) fn describe(
     id: &str,
-    text: Option<&str>,
-    json: Option<&str>,
+    files: [Option<Vec<u8>>; 2],
+    rules: Rules,
 ) -> Result<Description, ClipError> {
+    let [text, json] = files
+        .each_ref()
+        .map(|file| file.as_ref().map(|it| rules.decode(it)));
+    let [text, json] = [&text, &json].map(Option::as_deref);
     let json: Value = json
         .and_then(|json| serde_json::from_str(json).ok())
         .unwrap_or_default();
@@ -31,7 +43,15 @@ pub(super) fn describe(
         caption.map(str::to_owned).or_else(|| action_class(id)),
         text,
     ) {
-        (Some(caption), _) => Ok((caption, None)),
+        (Some(caption), _) => {
+            let source = &files[usize::from(text.is_none_or(|it| it.trim().is_empty()))];
+            let doubtful = source.as_ref().is_some_and(|bytes| rules.doubts(bytes));
+            Ok(Description {
+                caption,
+                seconds: None,
+                doubtful,
+            })
+        }
         (None, Some(_)) => Err(ClipError::NoCaption(format!("{id}.txt is blank"))),
         (None, None) => Err(ClipError::NoCaption(format!("write one in {id}.txt"))),
     }

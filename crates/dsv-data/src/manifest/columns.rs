@@ -19,10 +19,14 @@ pub(super) enum Role {
     Caption,
     Folder,
     Duration,
+    Start,
+    End,
+    StartFrame,
+    EndFrame,
 }
 
 /// The position of the column in each [`Role`].
-pub(super) type Roles = [Option<usize>; 4];
+pub(super) type Roles = [Option<usize>; 8];
 
 /// Folded names in order of preference. Two of one rank in a header are ambiguous.
 type Ranks = &'static [&'static [&'static str]];
@@ -33,6 +37,7 @@ const VIDEO: Ranks = &[
     &["clipid"],
     &["videoid", "vid"],
     &["id"],
+    &["imagepath", "imagefile", "image"],
 ];
 const CAPTION: Ranks = &[
     &["caption"],
@@ -41,6 +46,18 @@ const CAPTION: Ranks = &[
 ];
 const FOLDER: &str = "pagedir";
 const DURATION: [&str; 2] = ["seconds", "duration"];
+/// What follows `start` and `end` in the names of times in seconds, and in frames.
+const SECONDS: [&str; 8] = [
+    "time",
+    "seconds",
+    "second",
+    "sec",
+    "secs",
+    "s",
+    "timestamp",
+    "",
+];
+const FRAMES: [&str; 3] = ["frame", "frameindex", "frameidx"];
 
 /// `Video ID`, `video_id` and `videoid` name the same column.
 pub(super) fn fold(name: &str) -> String {
@@ -85,11 +102,21 @@ impl Columns {
             }
         }
         let named = |name: &&str| folded.iter().position(|other| other == name);
+        let time = |side: &str, units: &[&str]| {
+            let mut names = units
+                .iter()
+                .flat_map(|unit| [format!("{side}{unit}"), format!("{unit}{side}")]);
+            names.find_map(|name| named(&name.as_str()))
+        };
         Ok(Some([
             Some(video[0]),
             Some(caption[0]),
             named(&FOLDER),
             DURATION.iter().find_map(named),
+            time("start", &SECONDS),
+            time("end", &SECONDS),
+            time("start", &FRAMES),
+            time("end", &FRAMES),
         ]))
     }
 

@@ -8,19 +8,24 @@ use serde_json::{Map, Value};
 
 use super::columns::fold;
 use super::{Columns, HEADER_LINES, Role, Row, Visit};
-use crate::Error;
 use crate::files::has_extension;
 use crate::text::{self, MAX_TEXT};
+use crate::{Error, Rules};
 
 type Object = Map<String, Value>;
 
 /// The key in each [`Role`].
 #[derive(Clone, Debug)]
-pub(super) struct Keys([Option<String>; 4]);
+pub(super) struct Keys([Option<String>; 8]);
 
-struct Fields<'a>(&'a Keys, &'a Object);
+/// With whether its text may be garbled.
+struct Fields<'a>(&'a Keys, &'a Object, bool);
 
 impl Row for Fields<'_> {
+    fn is_doubtful(&self) -> bool {
+        self.2
+    }
+
     fn get(&self, role: Role) -> Cow<'_, str> {
         let value = self.0.0[role as usize].as_ref().and_then(|key| {
             let alike = || self.1.iter().find(|(other, _)| fold(other) == fold(key));
@@ -37,8 +42,8 @@ impl Row for Fields<'_> {
 
 impl Keys {
     /// `None` when the file is not JSON.
-    pub fn find(path: &Path, columns: &Columns) -> Result<Option<Self>, Error> {
-        let mut records = Records::open(path)?;
+    pub fn find(path: &Path, columns: &Columns, rules: Rules) -> Result<Option<Self>, Error> {
+        let mut records = Records::open(path, rules)?;
         if !records.is_json {
             return Ok(None);
         }
@@ -76,11 +81,11 @@ impl Keys {
         Err(Error::file(path, problem))
     }
 
-    pub fn for_each_row(&self, path: &Path, visit: &mut Visit) -> Result<(), Error> {
-        let mut records = Records::open(path)?;
+    pub fn for_each_row(&self, path: &Path, rules: Rules, visit: &mut Visit) -> Result<(), Error> {
+        let mut records = Records::open(path, rules)?;
         while let Some((line, record)) = records.next()? {
             match record {
-                Ok(object) => visit(line, Ok(&Fields(self, &object)))?,
+                Ok(object) => visit(line, Ok(&Fields(self, &object, records.doubtful)))?,
                 Err(problem) => visit(line, Err(problem))?,
             }
         }
@@ -101,11 +106,14 @@ struct Records<'a> {
     by_line: bool,
     /// Whether a list's `]` is still to come.
     open_list: bool,
+    rules: Rules,
+    /// Whether the last record may be garbled.
+    doubtful: bool,
     line: u64,
 }
 
 impl<'a> Records<'a> {
-    fn open(path: &'a Path) -> Result<Self, Error> {
+    fn open(path: &'a Path, rules: Rules) -> Result<Self, Error> {
         let mut start = Vec::new();
         text::open(path)?
             .take(MAX_TEXT)
@@ -128,6 +136,8 @@ impl<'a> Records<'a> {
                 ),
             by_line: opening(start) != Some(b'[') && first_line.trim_ascii() != b"{",
             open_list: false,
+            rules: rules.for_file(path)?,
+            doubtful: false,
             line: 1,
         })
     }
@@ -149,7 +159,8 @@ impl<'a> Records<'a> {
                 )
             }));
         }
-        let object = serde_json::from_str(&text::decode(&bytes)).map_err(|error| {
+        self.doubtful = self.rules.doubts(&bytes);
+        let object = serde_json::from_str(&self.rules.decode(&bytes)).map_err(|error| {
             let error = error.to_string();
             // The position that follows counts from the record's start.
             let cause: String = error

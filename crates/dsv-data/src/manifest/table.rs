@@ -7,14 +7,14 @@ use std::path::Path;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::{Columns, HEADER_LINES, Role, Roles, Row, Visit, plain_number};
-use crate::Error;
-use crate::files::split_video_name;
 use crate::text::{self, MAX_TEXT};
+use crate::{Error, Rules};
 
 #[derive(Clone, Debug)]
 pub(super) struct Header {
     delimiter: u8,
     roles: Roles,
+    rules: Rules,
     columns: usize,
     /// Whether a space follows each delimiter.
     spaced: bool,
@@ -24,13 +24,20 @@ pub(super) struct Header {
 struct Cells<'a>(&'a Header, &'a ByteRecord);
 
 impl Row for Cells<'_> {
+    fn is_doubtful(&self) -> bool {
+        let mut read = self.0.roles.iter().filter_map(|at| self.1.get((*at)?));
+        read.any(|cell| self.0.rules.doubts(cell))
+    }
+
     fn get(&self, role: Role) -> Cow<'_, str> {
         let cell = self.0.roles[role as usize].and_then(|at| self.1.get(at));
         let cell = cell.unwrap_or_default();
         match cell.strip_prefix(b" ").filter(|_| self.0.spaced) {
             // The CSV parser does not unquote a field that starts with a space.
-            Some([b'"', quoted @ .., b'"']) => text::decode(quoted).replace("\"\"", "\"").into(),
-            unspaced => text::decode(unspaced.unwrap_or(cell)),
+            Some([b'"', quoted @ .., b'"']) => {
+                self.0.rules.decode(quoted).replace("\"\"", "\"").into()
+            }
+            unspaced => self.0.rules.decode(unspaced.unwrap_or(cell)),
         }
     }
 }
@@ -44,7 +51,7 @@ fn reader<R: Read>(input: R, delimiter: u8) -> csv::Reader<R> {
 }
 
 /// Goes byte by byte, because a line may end in a lone CR. `previous` is the last byte read.
-fn read_line(input: &mut impl BufRead, previous: &mut u8) -> io::Result<Vec<u8>> {
+pub(super) fn read_line(input: &mut impl BufRead, previous: &mut u8) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     for byte in input.take(MAX_TEXT).bytes() {
         match (std::mem::replace(previous, byte?), *previous) {
@@ -57,7 +64,8 @@ fn read_line(input: &mut impl BufRead, previous: &mut u8) -> io::Result<Vec<u8>>
 }
 
 impl Header {
-    pub fn find(path: &Path, columns: &Columns) -> Result<Self, Error> {
+    pub fn find(path: &Path, columns: &Columns, rules: Rules) -> Result<Self, Error> {
+        let rules = rules.for_file(path)?;
         let mut input = BufReader::new(text::open(path)?);
         let mut previous = 0;
         let mut likeliest = Vec::new();
@@ -70,7 +78,7 @@ impl Header {
                 read.map_err(|error| Error::file(path, error))?;
                 let mut names: Vec<_> = record
                     .iter()
-                    .map(|cell| text::decode(cell).trim().to_owned())
+                    .map(|cell| rules.decode(cell).trim().to_owned())
                     .collect();
                 while names.pop_if(|name| name.is_empty()).is_some() {}
                 if let Some(roles) = columns
@@ -80,6 +88,7 @@ impl Header {
                     return Ok(Self {
                         delimiter,
                         roles,
+                        rules,
                         columns: names.len(),
                         spaced: record.iter().skip(1).all(|cell| cell.starts_with(b" ")),
                         line,
@@ -154,8 +163,10 @@ impl Header {
     fn is_row(&self, line: &[u8], record: &ByteRecord) -> bool {
         let cells: Vec<_> = line.split(|&byte| byte == self.delimiter).collect();
         let video = self.roles[Role::Video as usize].and_then(|at| cells.get(at));
-        let name = text::decode(video.map_or(&[][..], |cell| cell.trim_ascii()));
-        let is_file = |name: &str| split_video_name(name.trim()).1.is_some();
+        let name = self
+            .rules
+            .decode(video.map_or(&[][..], |cell| cell.trim_ascii()));
+        let is_file = |name: &str| self.rules.split_name(name.trim()).1.is_some();
         let is_id = plain_number(&name).parse::<u64>().is_ok()
             && !is_file(&Cells(self, record).get(Role::Video));
         cells.len() >= self.columns && (is_id || is_file(&name))

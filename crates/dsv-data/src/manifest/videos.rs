@@ -1,12 +1,13 @@
 //! Finds the video that a manifest's row names.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use crate::ClipError;
-use crate::clip::Origin;
-use crate::files::split_video_name;
+use crate::clip::{Origin, Span};
+use crate::files::{Media, entries, lower};
+use crate::{ClipError, Rules};
 
 pub(super) struct VideoIndex {
     /// The manifest's own folder.
@@ -14,32 +15,90 @@ pub(super) struct VideoIndex {
     videos: PathBuf,
     /// Whether the user named `videos`.
     given: bool,
+    rules: Rules,
     index: OnceCell<Index>,
+    /// For the folders that have been searched in any case, their entries by name in lower case.
+    listings: RefCell<HashMap<PathBuf, HashMap<String, Option<PathBuf>>>>,
 }
 
 impl VideoIndex {
-    pub fn new(manifest: &Path, videos: Option<&Path>) -> Self {
+    pub fn new(manifest: &Path, videos: Option<&Path>, rules: Rules) -> Self {
         let beside = manifest.with_file_name("");
-        let usual = || {
-            ["videos", "video"]
-                .map(|name| beside.join(name))
-                .into_iter()
-                .find(|folder| folder.is_dir())
-        };
-        Self {
-            videos: videos
-                .map(Path::to_owned)
-                .or_else(usual)
-                .unwrap_or(beside.clone()),
+        let mut index = Self {
+            videos: videos.unwrap_or(&beside).to_owned(),
             given: videos.is_some(),
             beside,
+            rules,
             index: OnceCell::new(),
+            listings: RefCell::default(),
+        };
+        let exact = ["videos", "video"].map(|name| Some(index.beside.join(name)));
+        let alike = ["videos", "video"].map(|name| index.in_any_case(&index.beside, name));
+        if let Some(usual) = exact
+            .into_iter()
+            .chain(alike)
+            .flatten()
+            .find(|it| it.is_dir())
+            .filter(|_| !index.given)
+        {
+            index.videos = usual;
         }
+        index
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.videos
+    }
+
+    /// The one file or folder that `path` names from `root`, if letter case does not count.
+    fn in_any_case(&self, root: &Path, path: &str) -> Option<PathBuf> {
+        if self.rules.version_1 {
+            return None;
+        }
+        let mut listings = self.listings.borrow_mut();
+        let start = if path.starts_with('/') {
+            Path::new("/")
+        } else {
+            root
+        };
+        path.split('/').filter(|name| !name.is_empty()).try_fold(
+            start.to_owned(),
+            |folder, name| {
+                if name.starts_with('.') {
+                    return Some(folder.join(name));
+                }
+                let listing = listings.entry(folder.clone()).or_insert_with(|| {
+                    let mut listing = HashMap::new();
+                    for path in entries(&Path::new(".").join(&folder)).unwrap_or_default() {
+                        let name = path.file_name().unwrap_or_default();
+                        listing
+                            .entry(lower(name))
+                            .and_modify(|it| *it = None)
+                            .or_insert(Some(folder.join(name)));
+                    }
+                    listing
+                });
+                listing.get(&lower(name))?.clone()
+            },
+        )
+    }
+
+    fn origin(&self, path: PathBuf) -> Option<Origin> {
+        let metadata = path.metadata().ok()?;
+        if metadata.is_dir() {
+            return Some(Origin::Frames(path));
+        }
+        metadata
+            .is_file()
+            .then(|| self.rules.origin(&path, Span::whole(path.clone())))
     }
 
     /// `name` is a path, a file name or an id. `folder` is WebVid's `page_dir`, or empty.
     pub fn find(&self, name: &str, folder: &str) -> Result<Origin, ClipError> {
-        let file = match split_video_name(name) {
+        if !self.rules.version_1 && self.rules.media(Path::new(name)) == Some(Media::Unreadable) {
+            return Err(self.rules.unreadable(Path::new(name)));
+        }
+        let file = match self.rules.split_name(name) {
             (_, Some(_)) => name.to_owned(),
             (_, None) => format!("{name}.mp4"),
         };
@@ -63,21 +122,23 @@ impl VideoIndex {
         } else {
             (&self.beside, &self.videos)
         };
-        [first, second]
-            .into_iter()
-            .map(|root| root.join(path))
-            .chain(
-                ends.filter(|end| !end.is_empty())
-                    .map(|end| self.videos.join(end)),
-            )
-            .find_map(origin)
+        let ends = ends
+            .filter(|end| !end.is_empty())
+            .map(|end| (&self.videos, end));
+        let places = [(first, path), (second, path)].into_iter().chain(ends);
+        let exact = places.clone().map(|(root, path)| root.join(path));
+        let alike = places.filter_map(|(root, path)| self.in_any_case(root, path));
+        exact.chain(alike).find_map(|path| self.origin(path))
     }
 
     fn by_name(&self, name: &str, folder: &str) -> Result<Option<Origin>, ClipError> {
         let index = self
             .index
-            .get_or_init(|| Index::new(&self.videos, &self.beside));
+            .get_or_init(|| Index::new(&self.videos, &self.beside, self.rules));
         let mut paths = index.paths(name);
+        if paths.is_empty() && !self.rules.version_1 {
+            paths = index.paths_in_any_case(name);
+        }
         if paths.is_empty() {
             return Ok(None);
         }
@@ -87,6 +148,7 @@ impl VideoIndex {
                 .iter()
                 .position(|other| path.parent() == Some(other));
             (
+                self.rules.media(path) == Some(Media::Still),
                 place.unwrap_or(expected.len()),
                 path.extension().is_none_or(|own| own != "mp4"),
             )
@@ -98,17 +160,8 @@ impl VideoIndex {
                 a.display(),
                 b.display()
             ))),
-            _ => Ok(paths.into_iter().find_map(origin)),
+            _ => Ok(paths.into_iter().find_map(|path| self.origin(path))),
         }
-    }
-}
-
-fn origin(path: PathBuf) -> Option<Origin> {
-    let metadata = path.metadata().ok()?;
-    if metadata.is_dir() {
-        Some(Origin::Frames(path))
-    } else {
-        metadata.is_file().then(|| Origin::file(path))
     }
 }
 
@@ -120,11 +173,17 @@ struct Index {
     places: Vec<(PathBuf, String)>,
     /// The hash of a name without its extension, and its place; sorted.
     names: Vec<(u64, usize)>,
+    /// The names that have capitals, under the hash of their lower case.
+    spellings: HashMap<u64, Vec<String>>,
+    rules: Rules,
 }
 
 impl Index {
-    fn new(videos: &Path, beside: &Path) -> Self {
-        let mut index = Self::default();
+    fn new(videos: &Path, beside: &Path, rules: Rules) -> Self {
+        let mut index = Self {
+            rules,
+            ..Self::default()
+        };
         for folder in index.add(videos) {
             index.add(&folder);
         }
@@ -143,7 +202,7 @@ impl Index {
         for entry in listing.into_iter().flatten().flatten() {
             let name = entry.file_name();
             let name = name.to_string_lossy();
-            let (stem, extension) = split_video_name(&name);
+            let (stem, extension) = self.rules.split_name(&name);
             if extension.is_none() {
                 if entry.file_type().is_ok_and(|kind| kind.is_file()) || !entry.path().is_dir() {
                     continue;
@@ -157,13 +216,36 @@ impl Index {
                 self.places.len() - 1
             });
             self.names.push((hash(stem), place));
+            if lower(stem) != stem {
+                self.spellings
+                    .entry(hash(&lower(stem)))
+                    .or_default()
+                    .push(stem.to_owned());
+            }
         }
         subfolders
     }
 
+    fn paths_in_any_case(&self, name: &str) -> Vec<PathBuf> {
+        let stem = self.rules.split_name(name).0;
+        let folded = lower(stem);
+        let spellings = self
+            .spellings
+            .get(&hash(&folded))
+            .into_iter()
+            .flatten()
+            .chain([&folded]);
+        let mut paths = Vec::from_iter(
+            spellings.flat_map(|it| self.paths(&format!("{it}{}", &name[stem.len()..]))),
+        );
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
     /// A name without an extension matches any.
     fn paths(&self, name: &str) -> Vec<PathBuf> {
-        let (stem, extension) = split_video_name(name);
+        let (stem, extension) = self.rules.split_name(name);
         let wanted = hash(stem);
         let from = self.names.partition_point(|&(other, _)| other < wanted);
         let same = self.names[from..]

@@ -176,7 +176,7 @@ fn awkward_real_videos_are_decoded_or_skipped() {
     let (clips, skipped) = survey(root.path(), &decoder("2x16x24", 25)).unwrap();
     let expected = [
         "flower_audio_only: the file has no video stream",
-        "testsrc2_mpeg4: too short: 1 of the 2 frames needed",
+        "testsrc2_mpeg4: too short: 1 of the 2 frames needed, counted at data.fps",
     ];
     assert_eq!(skipped, expected);
     assert_eq!(clips.len(), count - 2);

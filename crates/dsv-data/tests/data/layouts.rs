@@ -201,5 +201,8 @@ fn frame_folders_are_read_in_numeric_order() {
     let levels: Vec<u8> = video.rgb().iter().step_by(4 * 4 * 3).copied().collect();
     assert_eq!(levels, (1..=11).map(|n| 10 * n).collect::<Vec<_>>());
     assert!(skipped[0].starts_with("silent: no caption"), "{skipped:?}");
-    assert_eq!(skipped[1], "short: too short: 3 of the 11 frames needed");
+    assert_eq!(
+        skipped[1],
+        "short: too short: 3 of the 11 frames needed, counted at data.fps"
+    );
 }

@@ -2,16 +2,21 @@
 
 mod buckets;
 mod cache;
+mod counted;
 mod decoding;
 mod layouts;
 mod manifests;
+mod playing;
+mod stills;
 mod subsets;
 #[path = "../../../../tests/support.rs"]
 mod support;
 
 use std::path::Path;
 
-use dsv_data::{Clip, Columns, Decoder, Error, Event, Format, Source, Video, VideoFile, check};
+use dsv_data::{
+    Clip, Columns, Decoder, Error, Event, Format, Rules, Source, Video, VideoFile, check,
+};
 
 fn format(size: &str, fps: u32) -> Format {
     Format::new(size.parse().unwrap(), fps).unwrap()
@@ -36,6 +41,35 @@ fn survey_source(source: &Source, decoder: &Decoder) -> Survey {
         }
     })?;
     Ok((clips.into_iter().map(|(clip, _)| clip).collect(), skipped))
+}
+
+/// A line `id size` for each clip, and `id: reason` for each skip and for each warning.
+fn account(path: &Path, decoder: &Decoder, rules: Rules) -> [Vec<String>; 3] {
+    let source = Source::open_with(path, None, &Columns::default(), rules).unwrap();
+    let (mut skipped, mut warned) = (Vec::new(), Vec::new());
+    let decoder = decoder.clone().with_rules(rules);
+    let clips = check(&source, &decoder, &mut |event| match event {
+        Event::Skipped { id, reason, .. } => skipped.push(format!("{id}: {reason}")),
+        Event::Warning { id, reason, .. } => warned.push(format!("{id}: {reason}")),
+        _ => {}
+    });
+    let clips = clips.unwrap_or_default().into_iter();
+    [
+        clips
+            .map(|(clip, size)| format!("{} {size}", clip.id))
+            .collect(),
+        skipped,
+        warned,
+    ]
+}
+
+#[track_caller]
+fn assert_lines(lines: &[String], parts: &[&str]) {
+    let each = lines
+        .iter()
+        .zip(parts)
+        .all(|(line, part)| line.contains(part));
+    assert!(each && lines.len() == parts.len(), "{lines:#?}");
 }
 
 fn pairs(clips: &[Clip]) -> Vec<(&str, &str)> {

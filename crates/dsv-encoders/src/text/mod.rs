@@ -41,6 +41,8 @@ trait Network: Send {
 pub struct TextModel {
     id: String,
     shape: [usize; 2],
+    /// With the most tokens that are read.
+    vocabulary: (Vocabulary, usize),
     model: Resident<(Splitter, Box<dyn Network>)>,
 }
 
@@ -86,15 +88,43 @@ impl TextModel {
         let values = Loader::check(&weights, A::ignores, |from| config.build(from))?;
         let id = identify(config.family(), &(&config, values, vocabulary.digest()?));
         let shape = [tokens, config.dim()];
+        let vocabulary = (vocabulary, tokens.min(config.positions()));
+        let (words, most) = vocabulary.clone();
         let model = Resident::new(device, move |device| {
-            let splitter = vocabulary.load(tokens.min(config.positions()))?;
+            let splitter = words.load(most)?;
             Ok((splitter, config.build(&Loader::new(&weights, device))?))
         })?;
-        Ok(Self { id, shape, model })
+        Ok(Self {
+            id,
+            shape,
+            vocabulary,
+            model,
+        })
     }
 }
 
+/// As [`TextEncoder::cuts`] of a [`TextModel`], for which only its config and tokenizer are fetched.
+pub fn cut_captions(
+    place: &Place,
+    tokens: usize,
+    captions: &[&str],
+) -> Result<Vec<Option<usize>>, Error> {
+    let place = &place.component("text_encoder")?;
+    let config: Value = place.json("config.json")?;
+    let (family, positions) = match config["model_type"].as_str() {
+        Some("t5" | "mt5" | "umt5") => {
+            t5::Config::parse(place, &config).map(|it| (it.family(), it.positions()))
+        }
+        _ => clip::Config::parse(place, &config).map(|it| (it.family(), it.positions())),
+    }?;
+    Vocabulary::find(place, family)?.cuts(captions, tokens.min(positions))
+}
+
 impl TextEncoder for TextModel {
+    fn cuts(&self, captions: &[&str]) -> Result<Vec<Option<usize>>, Error> {
+        self.vocabulary.0.cuts(captions, self.vocabulary.1)
+    }
+
     fn id(&self) -> String {
         self.id.clone()
     }

@@ -87,6 +87,7 @@ impl RecordedText {
         device: &Device,
         records: &Path,
     ) -> Result<Self, Error> {
+        dsv_common::remove_partial_files(records);
         let paths = record_paths(name, records);
         let noted = paths.iter().find_map(|path| Record::read(path));
         let mut nearby = hub.clone();
@@ -137,6 +138,13 @@ fn open(name: &Path, hub: &Hub, tokens: usize, device: &Device) -> Result<TextMo
 }
 
 impl TextEncoder for RecordedText {
+    fn cuts(&self, captions: &[&str]) -> Result<Vec<Option<usize>>, Error> {
+        let model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        model
+            .as_ref()
+            .map_or(Ok(Vec::new()), |model| model.cuts(captions))
+    }
+
     fn id(&self) -> String {
         self.record.id.clone()
     }

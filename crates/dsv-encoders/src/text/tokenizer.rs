@@ -13,6 +13,7 @@ use crate::Error;
 const CLIP_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
 
 /// A `tokenizer.json`, or CLIP's older `vocab.json` with its `merges.txt`.
+#[derive(Clone)]
 pub(super) struct Vocabulary {
     file: PathBuf,
     merges: Option<PathBuf>,
@@ -86,6 +87,13 @@ impl Vocabulary {
             tokenizer: load().map_err(|error| self.damaged(error))?,
             as_wan: self.family == "umt5",
         })
+    }
+
+    /// For each caption, `tokens` if it has more.
+    pub fn cuts(&self, captions: &[&str], tokens: usize) -> Result<Vec<Option<usize>>, Error> {
+        let splitter = self.load(tokens + 1)?;
+        let cut = |caption: &&str| Ok((splitter.split(caption)?.len() > tokens).then_some(tokens));
+        captions.iter().map(cut).collect()
     }
 
     fn damaged(&self, error: impl std::fmt::Display) -> Error {

@@ -1,13 +1,15 @@
 //! The curves and totals of `metrics.jsonl`.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::files::json_lines;
+use super::Warnings;
 use super::parts::{Parts, StageTime};
 use crate::Error;
+use crate::records::{CHECKPOINTS, checkpoint_step, whole_lines};
 use crate::thin::spread;
 
 /// About one for each pixel of a chart's width.
@@ -71,19 +73,37 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn read(path: &Path) -> Result<Self, Error> {
+    /// Damaged lines are left out, with a warning.
+    pub fn read(path: &Path, warnings: &mut Warnings) -> Result<Self, Error> {
+        // A step is logged before its checkpoint is written, so those are listed first.
+        let saved = fs::read_dir(path.with_file_name(CHECKPOINTS))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let saved = saved
+            .filter_map(|file| checkpoint_step(file.file_name().to_str()?))
+            .max();
+        let bytes = fs::read(path).map_err(|error| Error::unreadable(path, error))?;
         let mut metrics = Self::default();
-        json_lines(path, |line| metrics.add(line))?;
+        let damage = whole_lines(&bytes, |line, _| metrics.add(line));
+        let cut = saved.filter(|&step| step > metrics.steps);
+        let cut = cut.map(|step| {
+            format!(
+                "it ends at step {}, and the run has reached {step}",
+                metrics.steps
+            )
+        });
+        let warning = |cause| format!("{} is damaged: {cause}", path.display());
+        warnings
+            .0
+            .extend(damage.into_iter().chain(cut).map(warning));
         metrics.curves.values_mut().for_each(average_neighbours);
         let held_out = spread(&metrics.held_out, MOST_POINTS);
         metrics.curves.insert("heldOut", held_out);
         Ok(metrics)
     }
 
-    fn add(&mut self, line: Line) -> Result<(), String> {
-        if line.step <= self.steps {
-            return Err(format!("step {} follows step {}", line.step, self.steps));
-        }
+    fn add(&mut self, line: Line) {
         if line.stage == 2 && self.stages.contains_key(&1) && !self.stages.contains_key(&2) {
             self.switch = Some((self.steps, self.seconds));
         }
@@ -122,7 +142,6 @@ impl Metrics {
                 .or_default()
                 .extend(value.map(point));
         }
-        Ok(())
     }
 }
 

@@ -41,7 +41,7 @@ impl Run {
             return Err(Error::file(folder, cause));
         }
         let settings = settings::read(&folder.join(records::SETTINGS))?;
-        let metrics = Metrics::read(&folder.join(records::METRICS))?;
+        let metrics = Metrics::read(&folder.join(records::METRICS), warnings)?;
         Ok(Self {
             label,
             attention: warnings

@@ -44,24 +44,30 @@ fn a_bad_output_is_refused_before_any_run_is_read() {
 
 #[test]
 fn a_damaged_required_file_is_an_error_and_the_old_page_stays() {
-    let step = r#"{"step":1,"stage":1,"loss":1,"seconds":1}"#;
-    for (file, content, cause) in [
-        ("run.toml", "seed = ".into(), "line 1"),
-        (
-            "metrics.jsonl",
-            format!("{step}\n{{\"step\":2}}\n"),
-            "line 2: missing field `stage`",
-        ),
-        (
-            "metrics.jsonl",
-            format!("{step}\n{step}\n"),
-            "line 2: step 1 follows step 1",
-        ),
-    ] {
-        let scratch = with_file(file, &content);
-        write(scratch.path("page.html"), "old");
-        assert_says(scratch.report(&["run"]).unwrap_err(), &[file, cause]);
-        assert_eq!(scratch.page(), "old");
+    let scratch = with_file("run.toml", "seed = ");
+    write(scratch.path("page.html"), "old");
+    assert_says(
+        scratch.report(&["run"]).unwrap_err(),
+        &["run.toml", "line 1"],
+    );
+    assert_eq!(scratch.page(), "old");
+}
+
+#[test]
+fn a_damaged_line_of_the_metrics_is_left_out_with_a_warning() {
+    let step = |step| {
+        format!(
+            "{}\n",
+            json!({"step": step, "stage": 1, "loss": 1, "seconds": 1})
+        )
+    };
+    for bad in ["{\"step\":3}\n".to_owned(), step(1), step(9)] {
+        let scratch = with_file("metrics.jsonl", &[step(1), step(2), bad, step(4)].concat());
+        assert_says(
+            scratch.report(&["run"]).unwrap().concat(),
+            &["metrics.jsonl is damaged", "line 3"],
+        );
+        assert_eq!(scratch.data()["runs"][0]["seconds"], 3.0);
     }
 }
 

@@ -27,7 +27,11 @@ const FIXED: [&str; 17] = [
 ];
 
 /// What else decides the batches or the optimiser's state. Sampling and evaluation may change these.
-const TRAINING: [&str; 7] = [
+const TRAINING: [&str; 11] = [
+    "version",
+    "data.lengths",
+    "data.stills",
+    "data.windows",
     "data.columns",
     "data.subset",
     "train.batch",

@@ -15,6 +15,16 @@ impl Config {
             ..
         } = self;
         for (key, value, least, most) in [
+            (
+                "codec.factor",
+                self.codec.factor as f32,
+                1.0,
+                if self.codec.model.is_some() {
+                    4096.0
+                } else {
+                    16.0
+                },
+            ),
             ("data.held_out", data.held_out, 0.0, 0.5),
             ("data.max_bad", data.max_bad, 0.0, 1.0),
             ("data.timeout", data.timeout as f32, 1.0, 86_400.0),
@@ -63,6 +73,7 @@ impl Config {
             ));
         }
         data.subset.validate()?;
+        self.rules()?;
         self.lora.validate(self.model.base.is_some())?;
         self.dit().validate()?;
         self.attention.validate_for(self.model.layers)?;

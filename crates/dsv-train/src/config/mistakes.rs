@@ -4,6 +4,9 @@ use toml::{Table, Value};
 
 use crate::Error;
 
+/// The least share of letters that a suggested key has in common with an unknown one.
+const NEAR: f64 = 0.6;
+
 pub(super) fn bad_value(key: &str, message: &str) -> Error {
     let message = message.trim().replace("unknown variant", "unknown value");
     let kinds = [
@@ -32,19 +35,21 @@ pub(super) fn explain(error: &serde_path_to_error::Error<toml::de::Error>, known
     let table = key.strip_suffix(unknown).unwrap_or_default();
     let mut candidates: Vec<String> = names.map(|name| format!("{table}{name}")).collect();
     collect_keys("", known, &mut candidates);
+    let unknown = unknown.to_lowercase();
     let likeness = |key: &String| {
-        strsim::jaro_winkler(
-            &unknown.to_lowercase(),
-            key.rsplit('.').next().unwrap_or_default(),
-        )
+        let name = key.rsplit('.').next().unwrap_or_default();
+        // A key that is cut short, or has an ending added, is as near as one with a slip.
+        let is_part = unknown.len().min(name.len()) > 2
+            && (name.starts_with(&unknown) || unknown.starts_with(name));
+        strsim::normalized_damerau_levenshtein(&unknown, name).max(if is_part { NEAR } else { 0.0 })
     };
     let nearest = candidates
         .iter()
         .min_by(|a, b| likeness(b).total_cmp(&likeness(a)));
-    let nearest = nearest.map_or("", String::as_str);
-    Error::Config(format!(
-        "unknown config key `{key}`; did you mean `{nearest}`?"
-    ))
+    Error::Config(match nearest.filter(|key| likeness(key) >= NEAR) {
+        Some(nearest) => format!("unknown config key `{key}`; did you mean `{nearest}`?"),
+        None => format!("unknown config key `{key}`; `dsv config` prints those that there are"),
+    })
 }
 
 fn join(table: &str, name: &str) -> String {

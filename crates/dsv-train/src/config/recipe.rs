@@ -24,6 +24,11 @@ pub(super) fn update(config: &mut Config, given: &Settings) -> Result<(), Error>
     if given.value("model.base").is_none() {
         from_scratch(config, given)?;
     }
+    // Crops have one shape.
+    if given.value("data.crop_from").is_none() {
+        config.data.stills = true;
+        config.data.lengths = shorter_lengths(config.data.size.dims()[0]);
+    }
     let attention = &mut config.attention;
     let least = given.get("attention.min_dense_steps")?;
     let most = attention.max_dense_steps;
@@ -38,6 +43,18 @@ pub(super) fn update(config: &mut Config, given: &Settings) -> Result<(), Error>
         attention.ramp_steps = 0;
     }
     Ok(())
+}
+
+/// Three quarters, a half, a quarter and an eighth of `frames`. If that is 4n + 1, as Wan's
+/// autoencoder needs, so are they.
+fn shorter_lengths(frames: usize) -> Vec<usize> {
+    let length = |eighths: usize| match frames % 4 {
+        1 => frames / 4 * eighths / 8 * 4 + 1,
+        _ => frames * eighths / 8,
+    };
+    let mut lengths = Vec::from_iter([6, 4, 2, 1].map(length).into_iter().filter(|&it| it > 1));
+    lengths.dedup();
+    lengths
 }
 
 fn from_scratch(config: &mut Config, given: &Settings) -> Result<(), Error> {

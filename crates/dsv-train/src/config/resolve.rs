@@ -30,7 +30,7 @@ impl Settings {
         Self::parse(&config.to_toml()?)
     }
 
-    fn parse(text: &str) -> Result<Self, Error> {
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
         text.parse().map(Self).map_err(invalid)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use burn::tensor::{DType, Device};
 use dsv_attention::AttentionConfig;
-use dsv_data::{Aspect, Columns, Decoder, Format, Size, Subset};
+use dsv_data::{Aspect, Columns, Decoder, Format, Rules, Size, Subset};
 use dsv_dit::{BlockModel, Dit, DitConfig, PATCH, Preset};
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +68,10 @@ pub(crate) struct Data {
     pub crop_from: Option<Size>,
     pub fps: u32,
     pub aspects: Vec<Aspect>,
+    pub lengths: Vec<usize>,
+    pub stills: bool,
+    pub windows: usize,
+    pub encoding: Option<String>,
     pub held_out: f32,
     pub max_bad: f32,
     pub timeout: u32,
@@ -237,7 +241,22 @@ impl Config {
         let data = &self.data;
         Ok(Decoder::new(Format::new(size, data.fps)?)
             .with_timeout(Duration::from_secs(data.timeout.into()))
+            .with_rules(self.rules()?)
+            .with_stills(data.stills)
+            .with_lengths(&data.lengths)?
+            .with_windows(data.windows)?
             .with_aspects(&data.aspects, self.codec.factor * PATCH)?)
+    }
+
+    /// How its clips are listed and decoded.
+    pub fn rules(&self) -> Result<Rules, Error> {
+        let rules = if self.version > 1 {
+            Rules::default()
+        } else {
+            Rules::version_1()
+        };
+        let encoding = self.data.encoding.as_deref();
+        Ok(encoding.map_or(Ok(rules), |label| rules.with_encoding(label))?)
     }
 
     /// A model's name that is no folder here is a hub id, and stays as it is.

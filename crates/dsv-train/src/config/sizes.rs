@@ -16,6 +16,13 @@ impl Config {
         for size in self.buckets()?.sizes() {
             TokenOrder::new(codec.latent_shape(size.dims())?, self.attention.group)?;
         }
+        let [_, height, width] = self.data.size.dims();
+        for &length in &self.data.lengths {
+            let refuse = |error| Error::Config(format!("data.lengths: {error}"));
+            codec
+                .latent_shape([length, height, width])
+                .map_err(refuse)?;
+        }
         Ok(())
     }
 
@@ -37,9 +44,9 @@ impl Config {
         let Some(from) = self.data.crop_from else {
             return Ok(None);
         };
-        if !self.data.aspects.is_empty() {
+        if !self.data.aspects.is_empty() || !self.data.lengths.is_empty() || self.data.stills {
             return Err(Error::Config(
-                "data.crop_from gives every clip one shape; leave data.aspects out".into(),
+                "data.crop_from gives every clip one shape; leave data.aspects out, and data.lengths and data.stills".into(),
             ));
         }
         Crop::new(from, self.data.size, codec).map(Some)

@@ -39,6 +39,20 @@ impl<'a> Gallery<'a> {
         }
     }
 
+    /// Whether the run was resumed at a step before its last whose samples were not finished.
+    pub fn was_interrupted(&self, state: &TrainState<impl BlockModel>) -> Result<bool, Error> {
+        let step = state.progress.step;
+        let is_due = (1..state.config.train.steps).contains(&step)
+            && state.is_due(state.config.sample.every);
+        let index = self
+            .run
+            .file(SAMPLES)
+            .join(step_name(step))
+            .join(SAMPLE_INDEX);
+        self.ranks
+            .any(is_due && self.ranks.leads() && !index.exists())
+    }
+
     /// All ranks take part. Rank 0, which has the `records`, writes the samples of the step just done, and
     /// replaces `sample.gif` and `keys.json`.
     pub fn add(

@@ -1,48 +1,62 @@
 //! A file of JSON objects, one to a line, each with its `step`.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use dsv_report::records::{Stepped, whole_lines};
+use serde::Serialize;
 
-use crate::Error;
+use crate::{Error, Event, Report};
 
 pub(super) struct Lines {
     path: PathBuf,
     file: File,
 }
 
-#[derive(Deserialize)]
-struct Stepped {
-    step: u64,
-}
-
 impl Lines {
-    /// Keeps the lines up to `step`. Any after them were lost with their weights and will come again.
-    pub fn open(path: PathBuf, step: u64) -> Result<Self, Error> {
+    /// Keeps the whole lines up to `step`. Any after them were lost with their weights and will come
+    /// again. Damage is reported, and with `every_step` so are missing lines.
+    pub fn open<T: Stepped>(
+        path: PathBuf,
+        step: u64,
+        every_step: bool,
+        report: &mut Report,
+    ) -> Result<Self, Error> {
         let open = || {
-            let file = OpenOptions::new()
-                .read(true)
-                .append(true)
+            File::options()
                 .create(true)
-                .open(&path)?;
-            let mut reader = BufReader::new(&file);
-            let mut line = Vec::new();
-            let (mut read, mut end) = (0, 0);
-            // A line without its end was cut short.
-            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                read += line.len() as u64;
-                if serde_json::from_slice(&line).is_ok_and(|it: Stepped| it.step <= step) {
-                    end = read;
-                }
-                line.clear();
-            }
-            file.set_len(end)?;
-            io::Result::Ok(file)
+                .append(true)
+                .open(&path)
+                .map_err(Error::io(&path))
         };
+        open()?;
+        let bytes = fs::read(&path).map_err(Error::io(&path))?;
+        let mut kept = Vec::new();
+        let mut count = 0;
+        let damage = whole_lines(&bytes, |line: T, text| {
+            if line.step() <= step {
+                kept.extend_from_slice(text.trim_ascii_end());
+                kept.push(b'\n');
+                count += 1;
+            }
+        });
+        let missing = (every_step && count < step)
+            .then(|| format!("it has {count} of the {step} steps so far"));
+        let problems = Vec::from_iter(damage.into_iter().chain(missing));
+        if !problems.is_empty() {
+            let problems = problems.join(", and ");
+            report(Event::Note(format!(
+                "{} is damaged: {problems}; going on without those",
+                path.display()
+            )));
+        }
+        if kept != bytes {
+            dsv_common::write_atomically(&path, |partial| fs::write(partial, kept))
+                .map_err(Error::io(&path))?;
+        }
         Ok(Self {
-            file: open().map_err(Error::io(&path))?,
+            file: open()?,
             path,
         })
     }

@@ -7,13 +7,16 @@ use std::path::Path;
 
 use dsv_attention::{BlockStatus, SparseAttention};
 use dsv_report::Board;
-use dsv_report::records::{ATTENTION, AttentionLine, BOARD, METRICS, SAMPLES, VERSION, step_of};
+use dsv_report::records::Step;
+use dsv_report::records::{
+    ATTENTION, AttentionLine, BOARD, METRICS, SAMPLE_INDEX, SAMPLES, VERSION, step_of,
+};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::config::Config;
 use crate::run::Run;
-use crate::{Error, Metrics};
+use crate::{Error, Metrics, Report};
 use lines::Lines;
 
 /// Steps between two lines of `attention.jsonl`, or more if that keeps the run to `MOST_LINES`.
@@ -42,14 +45,16 @@ impl Records {
         done: u64,
         config: &Config,
         attention: &SparseAttention,
+        report: &mut Report,
     ) -> Result<Self, Error> {
-        let lines = |path| Lines::open(path, done);
         let path = run.file(ATTENTION);
         let selects = config.attention.selector_in_use().is_some() || path.exists();
         forget_samples_after(run, done)?;
         Ok(Self {
-            metrics: lines(run.file(METRICS))?,
-            attention: selects.then(|| lines(path)).transpose()?,
+            metrics: Lines::open::<Step<Value, Value>>(run.file(METRICS), done, true, report)?,
+            attention: selects
+                .then(|| Lines::open::<AttentionLine<Value>>(path, done, false, report))
+                .transpose()?,
             board: Board::open(&run.file(BOARD), done + 1)?,
             period: LEAST_PERIOD.max(config.train.steps / MOST_LINES),
             last_step: config.train.steps,
@@ -100,11 +105,12 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Erro
     dsv_common::write_atomically(path, write).map_err(Error::io(path))
 }
 
-/// Removes the samples of weights that were lost.
+/// Removes the samples of weights that were lost, and those that were not finished.
 fn forget_samples_after(run: &Run, done: u64) -> Result<(), Error> {
     let folders = fs::read_dir(run.file(SAMPLES)).into_iter().flatten();
     for folder in folders.flatten() {
-        if folder.file_name().to_str().and_then(step_of) > Some(done) {
+        let step = folder.file_name().to_str().and_then(step_of);
+        if step.is_some_and(|step| step > done || !folder.path().join(SAMPLE_INDEX).exists()) {
             fs::remove_dir_all(folder.path()).map_err(Error::io(&folder.path()))?;
         }
     }

@@ -97,14 +97,13 @@ fn a_decoder_that_hangs_costs_one_clip() {
 
     let folder = Folder::new();
     folder.write_clip("good", 4, 8, 8);
-    for (name, text) in [
-        ("clips/stuck.mp4", "video"),
-        ("clips/stuck.txt", "stuck"),
-        ("ffmpeg", "#!/bin/sh\nexec sleep 600"),
-    ] {
+    for (name, text) in [("clips/stuck.mp4", "video"), ("clips/stuck.txt", "stuck")] {
         fs::write(folder.path(name), text).unwrap();
     }
-    fs::set_permissions(folder.path("ffmpeg"), fs::Permissions::from_mode(0o755)).unwrap();
+    for program in ["ffmpeg", "ffprobe"].map(|name| folder.path(name)) {
+        fs::write(&program, "#!/bin/sh\nexec sleep 600").unwrap();
+        fs::set_permissions(program, fs::Permissions::from_mode(0o755)).unwrap();
+    }
     let path = format!(
         "{}:{}",
         folder.path("").display(),

@@ -1,5 +1,6 @@
 //! The `dsv` program, run as a user runs it.
 
+mod damage;
 mod data;
 mod guard;
 #[cfg(unix)]
@@ -23,6 +24,7 @@ mod skips;
 #[path = "../../../../tests/support.rs"]
 mod support;
 mod training;
+mod warnings;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -70,6 +72,23 @@ impl Folder {
 
     fn json(&self, args: &str) -> Value {
         serde_json::from_str(&self.dsv(args).0).unwrap()
+    }
+
+    /// Standard error of a command that must fail.
+    fn refusal(&self, args: &str) -> String {
+        let output = self.command(args).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{args}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// The captioned folder `name`, of grey frames that start at `level`.
+    fn frame_folder(&self, name: &str, frames: u8, level: u8) {
+        fs::create_dir_all(self.path(name)).unwrap();
+        for at in 0..frames {
+            let frame = image::RgbImage::from_pixel(32, 32, [level + at; 3].into());
+            frame.save(self.path(&format!("{name}/{at}.png"))).unwrap();
+        }
+        fs::write(self.path(&format!("{name}.txt")), format!("grey {level}")).unwrap();
     }
 
     /// One field of each line of a run's metrics that has it.

@@ -23,9 +23,12 @@ impl Folder {
     }
 }
 
-/// Makes the last value of a cached latent a NaN, as an encoder that overflows would.
+/// Makes the last value of a cached latent a NaN, as an encoder that overflows would. The entry
+/// loses its checksum, which would have it made again.
 fn poison(latent: &PathBuf) {
     let mut bytes = fs::read(latent).unwrap();
+    let key = bytes.windows(8).position(|text| text == b"checksum");
+    bytes[key.unwrap()] = b'_';
     *bytes.last_chunk_mut().unwrap() = 0x7e00_u16.to_le_bytes();
     fs::write(latent, bytes).unwrap();
 }

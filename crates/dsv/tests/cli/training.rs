@@ -176,19 +176,19 @@ fn frame_folders_train_without_ffmpeg() {
         "clips": [
             {"id": "a", "caption": "clip \"a\"", "path": "clips/a", "size": "4x32x32"},
             {"id": "b", "caption": "clip \"b\"", "path": "clips/b", "size": "4x32x32"},
+            {"id": "short", "caption": "clip \"short\"", "path": "clips/short", "size": "3x32x32"},
         ],
-        "skipped": [{"id": "short", "reason": "too short: 3 of the 4 frames needed"}],
+        "skipped": [],
     });
-    assert_eq!(checked, expected);
+    assert_eq!(checked["clips"], expected["clips"]);
+    assert_eq!(checked["skipped"], expected["skipped"]);
+    assert_eq!(checked["warnings"].as_array().unwrap().len(), 1);
     let (_, log) = succeed(
         folder
             .command("train short.toml --data clips --steps 2")
             .env("PATH", ""),
     );
-    assert!(
-        log.contains("skipped short") && log.contains("1 clips to train on, 1 held out"),
-        "{log}"
-    );
+    assert!(log.contains("2 clips to train on, 1 held out"), "{log}");
 }
 
 #[test]
