@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::clip::{Origin, Span};
+use crate::picture::is_still_gif;
 use crate::{ClipError, Error, Rules};
 
 /// Version 1 knew the first twelve.
@@ -87,6 +88,9 @@ impl Rules {
         match self.media(name) {
             Some(Media::Still) if has_extension(name, &[AVIF]) => Origin::Avif(span),
             Some(Media::Still) => Origin::Still(span),
+            _ if !self.version_1 && has_extension(name, &["gif"]) && is_still_gif(&span) => {
+                Origin::Still(span)
+            }
             _ => Origin::Video(span),
         }
     }

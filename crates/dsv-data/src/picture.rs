@@ -1,9 +1,10 @@
 //! Decodes a still or one frame of a folder, without FFmpeg.
 
-use std::io::{Cursor, Read};
+use std::io::{BufReader, Cursor, Read};
 
+use image::codecs::gif::GifDecoder;
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult};
+use image::{AnimationDecoder, DynamicImage, ImageDecoder, ImageReader, ImageResult};
 
 use crate::clip::Span;
 use crate::{ClipError, Error, Size};
@@ -74,6 +75,16 @@ impl Picture {
             .into_rgb8();
         image::imageops::resize(&cropped, width, height, FilterType::CatmullRom).into_raw()
     }
+}
+
+/// Whether a GIF holds exactly one frame.
+pub(crate) fn is_still_gif(span: &Span) -> bool {
+    let frames = || {
+        let mut decoder = GifDecoder::new(BufReader::new(span.open()?))?;
+        decoder.set_limits(image::Limits::default())?;
+        ImageResult::Ok(decoder.into_frames().take(2).count())
+    };
+    frames().is_ok_and(|count| count == 1)
 }
 
 /// The decoder fills what a JPEG lacks with grey, and reports nothing.

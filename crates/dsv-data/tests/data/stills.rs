@@ -26,7 +26,7 @@ fn still(root: &Path, name: &str, [width, height]: [u32; 2]) {
 fn stills_of_each_format_are_one_frame_in_a_folder_a_manifest_and_a_tar() {
     let root = tempdir().unwrap();
     let root = root.path();
-    let names = ["a.png", "b.JPG", "c.webp", "d.bmp", "e.tiff"];
+    let names = ["a.png", "b.JPG", "c.webp", "d.bmp", "e.tiff", "f.gif"];
     for name in names {
         still(
             root,
@@ -40,6 +40,7 @@ fn stills_of_each_format_are_one_frame_in_a_folder_a_manifest_and_a_tar() {
         "c 1x16x32",
         "d 1x16x32",
         "e 1x16x32",
+        "f 1x16x32",
     ];
     let rows = String::from_iter(names.map(|name| format!("flat/{name},x\n")));
     write(root, "list.csv", format!("image,text\n{rows}"));
@@ -60,7 +61,7 @@ fn stills_of_each_format_are_one_frame_in_a_folder_a_manifest_and_a_tar() {
         }
     }
     let [_, skipped, _] = account(&root.join("flat"), &decoder("2x8x8", 12), Rules::default());
-    assert_lines(&skipped, &["data.stills is false"; 5]);
+    assert_lines(&skipped, &["data.stills is false"; 6]);
 }
 
 #[test]
