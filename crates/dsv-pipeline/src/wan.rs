@@ -82,7 +82,7 @@ impl Wan {
 
     /// A file beside the transformer's weights, if it has one of this `name`.
     pub fn extra_file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
-        optional(&self.place, name)
+        Ok(self.place.optional(name)?)
     }
 
     fn refuse(&self, problem: String) -> Error {
@@ -119,7 +119,7 @@ impl Wan {
 
     /// Whether the encoders lie beside the transformer.
     pub fn is_pipeline(&self) -> Result<bool, Error> {
-        if self.root.present(CONFIG).is_some() || optional(&self.root, INDEX)?.is_none() {
+        if self.root.present(CONFIG).is_some() || self.root.find(&[INDEX])?.is_none() {
             return Ok(false);
         }
         let index: Value = self.root.json(INDEX)?;
@@ -133,7 +133,7 @@ impl Wan {
 
     /// The shift of a pipeline's scheduler, if it states one.
     pub fn shift(&self) -> Result<Option<f64>, Error> {
-        if optional(&self.root, SCHEDULER)?.is_none() {
+        if self.root.find(&[SCHEDULER])?.is_none() {
             return Ok(None);
         }
         let scheduler: Value = self.root.json(SCHEDULER)?;
@@ -162,14 +162,6 @@ impl Wan {
             Ok(TensorData::new(array.values, array.shape))
         };
         Ok(sharding.load(read)?)
-    }
-}
-
-/// A file that a model may lack. One that the cache lacks while the hub is away counts as absent.
-fn optional(place: &Place, name: &str) -> Result<Option<PathBuf>, Error> {
-    match place.find(&[name]) {
-        Err(dsv_weights::Error::Unreachable(_)) => Ok(None),
-        found => Ok(found?.map(|(_, path)| path)),
     }
 }
 

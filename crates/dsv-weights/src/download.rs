@@ -7,11 +7,11 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use hf_hub::{Cache, Repo};
-use ureq::{RedirectAuthHeaders, Request};
+use hf_hub::Repo;
 
+use crate::digest::{Digest, is_hex};
+use crate::request::Failure;
 use crate::{Error, Hub};
 
 const MAX_REDIRECTS: u32 = 5;
@@ -21,77 +21,131 @@ const ATTEMPTS: usize = 4;
 pub(crate) struct Download<'a> {
     pub hub: &'a Hub,
     pub model: &'a str,
+    /// A branch, a tag or a commit.
+    pub revision: &'a str,
     pub file: &'a str,
 }
 
+/// What the hub says of a file that it has.
+pub(crate) struct Listed {
+    commit: String,
+    digest: Option<Digest>,
+}
+
 impl Download<'_> {
+    /// The file's path, if it is in the cache.
+    pub fn cached(&self) -> Option<PathBuf> {
+        Some(self.path("snapshots", &self.pinned()?)).filter(|path| path.exists())
+    }
+
     /// The file's path in the cache, or `None` if the model has no such file.
-    pub fn run(&self) -> Result<Option<PathBuf>, Error> {
-        let Some(commit) = self.commit()? else {
+    pub fn run(&self) -> Result<Option<PathBuf>, Failure> {
+        let Some(listed) = self.look_up()? else {
             return Ok(None);
         };
-        let path = self
-            .folder()
-            .join("snapshots")
-            .join(&commit)
-            .join(self.file);
+        let path = self.path("snapshots", &listed.commit);
         let blobs = self.folder().join("blobs");
         for folder in [&blobs, path.parent().unwrap_or(&blobs)] {
             fs::create_dir_all(folder).map_err(Error::io(folder))?;
         }
-        let stem = blake3::hash(format!("{commit}/{}", self.file).as_bytes()).to_hex();
+        let stem = blake3::hash(format!("{}/{}", listed.commit, self.file).as_bytes()).to_hex();
         let [lock, part] = ["lock", "part"].map(|ending| blobs.join(format!("{stem}.{ending}")));
         let held = File::create(&lock).map_err(Error::io(&lock))?;
         held.lock().map_err(Error::io(&lock))?;
         if !path.exists() {
-            let mut outcome = self.transfer(&commit, &part);
-            for _ in 1..ATTEMPTS {
-                if matches!(outcome, Err(Error::Unreachable(_))) {
-                    outcome = self.transfer(&commit, &part);
-                }
+            // A file that fails its hash is fetched once more, from its start.
+            if !(self.fetch(&listed, &part)? || self.fetch(&listed, &part)?) {
+                let cause = format!("{} does not match the hash that the hub states", self.file);
+                return Err(self.hub.unreachable(self.model, &cause).into());
             }
-            outcome?;
             fs::rename(&part, &path).map_err(Error::io(&path))?;
-        }
-        if self.pinned().is_none() {
-            let cache = Cache::new(self.hub.cache.clone()).model(self.model.to_owned());
-            cache
-                .create_ref(&commit)
-                .map_err(Error::io(&self.folder()))?;
         }
         Ok(Some(path))
     }
 
-    /// The commit that holds the file, or `None` if there is no such file.
-    pub fn commit(&self) -> Result<Option<String>, Error> {
+    /// Completes `part`, and returns whether it is sound. If not, it is removed.
+    fn fetch(&self, listed: &Listed, part: &Path) -> Result<bool, Failure> {
+        let mut outcome = self.transfer(&listed.commit, part);
+        for _ in 1..ATTEMPTS {
+            if outcome.as_ref().is_err_and(|failure| failure.is_silence) {
+                outcome = self.transfer(&listed.commit, part);
+            }
+        }
+        // The hub has listed the file, so it must not pass for one that is absent.
+        outcome.map_err(Error::from)?;
+        let matches = listed
+            .digest
+            .as_ref()
+            .map_or(Ok(true), |digest| digest.matches(part));
+        let is_sound = matches.map_err(Error::io(part))?;
+        if !is_sound {
+            fs::remove_file(part).map_err(Error::io(part))?;
+        }
+        Ok(is_sound)
+    }
+
+    /// Asks the hub about the file. `None` is a 404, now or as the cache recorded it.
+    pub fn look_up(&self) -> Result<Option<Listed>, Failure> {
+        let pinned = self.pinned();
+        let absence = |commit: &String| self.path(".no_exist", commit);
+        if pinned
+            .as_ref()
+            .is_some_and(|commit| absence(commit).exists())
+        {
+            return Ok(None);
+        }
         if self.hub.offline {
-            return Err(Error::Unreachable(format!(
+            return Err(Failure::silence(Error::Unreachable(format!(
                 "{} is not a folder, its {} is not in {}, and HF_HUB_OFFLINE forbids a download",
                 self.model,
                 self.file,
                 self.hub.cache.display()
-            )));
+            ))));
         }
-        let mut url = self.url(&self.pinned().unwrap_or("main".into()));
+        let revision = pinned.as_deref().unwrap_or(self.revision);
+        let mut url = self.url(revision);
         for _ in 0..MAX_REDIRECTS {
-            let response = match self.request("HEAD", &url, 0, self.hub.timeout).call() {
-                Err(ureq::Error::Status(404, _)) => return Ok(None),
-                answer => answer.map_err(|error| self.refusal(error))?,
-            };
-            match (
-                response.header("x-repo-commit"),
-                response.header("location"),
-            ) {
-                (Some(commit), _) if is_commit(commit) => return Ok(Some(commit.to_owned())),
-                // The hub redirects the old name of a model that was renamed.
-                (None, Some(path)) if path.starts_with('/') => {
-                    let origin: Vec<_> = url.split('/').take(3).collect();
-                    url = origin.join("/") + path;
-                }
-                _ => break,
+            let request = self.hub.request("HEAD", &url, 0, self.hub.timeout);
+            let response = self.hub.send(&request, self.model, 404)?;
+            if response.header("x-error-code") == Some("RevisionNotFound") {
+                return Err(Error::Missing(format!(
+                    "{} has no revision {revision}; name another, or delete {} to take the newest",
+                    self.model,
+                    self.folder().display()
+                ))
+                .into());
             }
+            // A commit becomes a folder's name, so it may hold nothing but hexadecimal digits.
+            let stated = response
+                .header("x-repo-commit")
+                .filter(|commit| is_hex(commit));
+            if let (Some(commit), None) = (stated, &pinned) {
+                record(&self.reference(), commit)?;
+            }
+            let commit = pinned.clone().or(stated.map(str::to_owned));
+            if response.status() == 404 {
+                // Without this record the hub is asked again, so a read-only cache is no error.
+                let _ = commit.map(|commit| record(&absence(&commit), ""));
+                return Ok(None);
+            }
+            if let Some(commit) = commit.filter(|_| stated.is_some()) {
+                let etag = response.header("x-linked-etag").or(response.header("etag"));
+                let digest = etag.and_then(Digest::from_etag);
+                return Ok(Some(Listed { commit, digest }));
+            }
+            // The hub redirects the old name of a model that was renamed.
+            let Some(path) = response
+                .header("location")
+                .filter(|path| path.starts_with('/'))
+            else {
+                break;
+            };
+            url = Vec::from_iter(url.split('/').take(3)).join("/") + path;
         }
-        Err(self.unreachable("it does not answer as a model hub"))
+        Err(self
+            .hub
+            .unreachable(self.model, "it does not answer as a model hub")
+            .into())
     }
 
     fn folder(&self) -> PathBuf {
@@ -100,10 +154,22 @@ impl Download<'_> {
             .join(Repo::model(self.model.to_owned()).folder_name())
     }
 
-    /// The commit of the files fetched so far. Later ones come from it too, so that they belong together.
+    fn path(&self, kind: &str, commit: &str) -> PathBuf {
+        self.folder().join(kind).join(commit).join(self.file)
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder().join("refs").join(self.revision)
+    }
+
+    /// The commit of the hub's first answer. All files come from it, so that they belong together.
     fn pinned(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.folder().join("refs/main")).ok();
-        commit.filter(|commit| is_commit(commit))
+        if self.revision.len() == 40 && is_hex(self.revision) {
+            return Some(self.revision.to_owned());
+        }
+        fs::read_to_string(self.reference())
+            .ok()
+            .filter(|commit| is_hex(commit))
     }
 
     fn url(&self, revision: &str) -> String {
@@ -113,26 +179,8 @@ impl Download<'_> {
         )
     }
 
-    fn request(&self, method: &str, url: &str, redirects: u32, patience: Duration) -> Request {
-        let agent = ureq::builder()
-            .try_proxy_from_env(self.hub.uses_proxy())
-            .redirects(redirects)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(self.hub.timeout.min(Duration::from_secs(30)))
-            .timeout_read(patience)
-            .user_agent(concat!("dsv/", env!("CARGO_PKG_VERSION")))
-            .build();
-        let request = agent
-            .request(method, url)
-            .set("Accept-Encoding", "identity");
-        match &self.hub.token {
-            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
-            None => request,
-        }
-    }
-
     /// Appends the rest of the file to `part`.
-    fn transfer(&self, commit: &str, part: &Path) -> Result<(), Error> {
+    fn transfer(&self, commit: &str, part: &Path) -> Result<(), Failure> {
         let failed = Error::io(part);
         let mut file = File::options()
             .create(true)
@@ -140,7 +188,7 @@ impl Download<'_> {
             .open(part)
             .map_err(&failed)?;
         let mut done = file.metadata().map_err(&failed)?.len();
-        let mut request = self.request(
+        let mut request = self.hub.request(
             "GET",
             &self.url(commit),
             MAX_REDIRECTS,
@@ -149,11 +197,14 @@ impl Download<'_> {
         if done > 0 {
             request = request.set("Range", &format!("bytes={done}-"));
         }
-        let response = match request.call() {
+        let response = self.hub.send(&request, self.model, 416)?;
+        if response.status() == 416 && done > 0 {
             // The partial file is complete: the last download stopped just before renaming it.
-            Err(ureq::Error::Status(416, _)) if done > 0 => return Ok(()),
-            answer => answer.map_err(|error| self.refusal(error))?,
-        };
+            return Ok(());
+        } else if response.status() >= 300 {
+            let cause = format!("status {}", response.status());
+            return Err(self.hub.unreachable(self.model, &cause).into());
+        }
         if response.status() != 206 {
             file.set_len(0).map_err(&failed)?;
             done = 0;
@@ -165,13 +216,11 @@ impl Download<'_> {
         let (mut body, mut buffer) = (response.into_reader(), vec![0; 1 << 20]);
         loop {
             let count = body.read(&mut buffer).map_err(|error| {
-                self.unreachable(&format!(
-                    "{} broke off after {done} bytes: {error}",
-                    self.file
-                ))
+                let cause = format!("{} broke off after {done} bytes: {error}", self.file);
+                Failure::silence(self.hub.unreachable(self.model, &cause))
             })?;
             if count == 0 {
-                return file.sync_all().map_err(&failed);
+                return Ok(file.sync_all().map_err(&failed)?);
             }
             file.write_all(&buffer[..count]).map_err(&failed)?;
             done += count as u64;
@@ -180,37 +229,10 @@ impl Download<'_> {
             }
         }
     }
-
-    fn refusal(&self, error: ureq::Error) -> Error {
-        match error {
-            // The hub gives one answer for a model that is private and one that does not exist.
-            ureq::Error::Status(status @ (401 | 403), _) => Error::Missing(format!(
-                "{} is not a folder, and {} does not give out a model of that name (status \
-                 {status}); check the name, or set HF_TOKEN if the model is private or gated",
-                self.model, self.hub.endpoint
-            )),
-            ureq::Error::Status(status, _) => self.unreachable(&format!("status {status}")),
-            // The library's message would quote the token.
-            error if error.kind() == ureq::ErrorKind::BadHeader => {
-                self.unreachable("a header is malformed, perhaps because of HF_TOKEN")
-            }
-            ureq::Error::Transport(error) => {
-                let cause = std::error::Error::source(&error).map(ToString::to_string);
-                self.unreachable(&cause.unwrap_or(error.kind().to_string()))
-            }
-        }
-    }
-
-    fn unreachable(&self, cause: &str) -> Error {
-        Error::Unreachable(format!(
-            "cannot fetch {} from {} ({cause}); check the connection and HF_ENDPOINT, or name a \
-             folder that holds the model",
-            self.model, self.hub.endpoint
-        ))
-    }
 }
 
-/// A commit becomes a folder's name, so it may hold nothing but hexadecimal digits.
-fn is_commit(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+fn record(path: &Path, text: &str) -> Result<(), Error> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder).map_err(Error::io(folder))?;
+    dsv_common::write_atomically(path, |partial| fs::write(partial, text)).map_err(Error::io(path))
 }

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
-
-use hf_hub::Cache;
+use std::{env, fmt, fs};
 
 /// Is told a file's name, the bytes that have arrived and, if known, its size.
 pub type Progress = Arc<dyn Fn(&str, u64, Option<u64>) + Send + Sync>;
@@ -26,6 +24,8 @@ pub struct Hub {
     pub timeout: Duration,
     /// How long a download may stall.
     pub download_timeout: Duration,
+    /// The first wait for a busy hub that does not say how long to wait. It doubles with each retry.
+    pub backoff: Duration,
     /// Follows each download.
     pub progress: Option<Progress>,
 }
@@ -54,12 +54,14 @@ impl Hub {
             offline: false,
             timeout: Duration::from_secs(10),
             download_timeout: Duration::from_secs(30),
+            backoff: Duration::from_secs(1),
             progress: None,
         }
     }
 
-    /// Reads `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` (or else the token of a login),
-    /// `HF_HUB_OFFLINE`, `HF_HUB_ETAG_TIMEOUT` (up to a minute) and `HF_HUB_DOWNLOAD_TIMEOUT`.
+    /// Reads `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE` (or `HUGGINGFACE_HUB_CACHE`), `HF_TOKEN` (or else
+    /// the file `HF_TOKEN_PATH`, or the token of a login), `HF_HUB_OFFLINE`, `HF_HUB_ETAG_TIMEOUT`
+    /// (up to a minute) and `HF_HUB_DOWNLOAD_TIMEOUT`.
     pub fn from_env() -> Self {
         let caches = variable("XDG_CACHE_HOME").map_or_else(
             || env::home_dir().unwrap_or_default().join(".cache"),
@@ -67,22 +69,20 @@ impl Hub {
         );
         let home = variable("HF_HOME").map_or(caches.join("huggingface"), PathBuf::from);
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let cache = variable("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from);
+        let cache = variable("HF_HUB_CACHE").or(variable("HUGGINGFACE_HUB_CACHE"));
+        let cache = cache.map_or(home.join("hub"), PathBuf::from);
         let yes = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
-        let token = variable("HF_TOKEN").or_else(|| Cache::new(home.join("hub")).token());
+        let login = variable("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(login).ok());
         Self {
-            token: token.map(|token| token.trim().to_owned()),
+            token: token
+                .map(|token| token.trim().to_owned())
+                .filter(|token| !token.is_empty()),
             offline: variable("HF_HUB_OFFLINE").is_some_and(yes),
             timeout: seconds("HF_HUB_ETAG_TIMEOUT", 10).min(Duration::from_secs(60)),
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30),
             ..Self::new(&endpoint, cache)
         }
-    }
-
-    pub(crate) fn cached(&self, model: &str, file: &str) -> Option<PathBuf> {
-        Cache::new(self.cache.clone())
-            .model(model.to_owned())
-            .get(file)
     }
 
     /// Whether a proxy named in the environment applies. `ureq` itself ignores `NO_PROXY`.

@@ -19,10 +19,12 @@
 //! ```
 
 mod container;
+mod digest;
 mod download;
 mod error;
 mod hub;
 mod place;
+mod request;
 mod shard;
 mod weights;
 mod write;

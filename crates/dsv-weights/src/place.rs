@@ -15,7 +15,7 @@ pub struct Place(Kind);
 #[derive(Clone, Debug)]
 enum Kind {
     Folder(PathBuf),
-    /// `path` is the owner, the name, and then any subfolders.
+    /// `path` is the owner, the name with any `@revision`, and then any subfolders.
     Hub {
         hub: Hub,
         path: Vec<String>,
@@ -36,7 +36,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
 
 impl Place {
     /// The folder `name` if it exists, or else the hub's `owner/name` or `owner/name/subfolder`.
-    /// The hub is set up from the environment, and is not asked yet.
+    /// `owner/name@revision` takes a branch, a tag or a commit. The hub is set up from the environment, and is not asked yet.
     pub fn open(name: impl AsRef<Path>) -> Result<Self, Error> {
         Self::open_with(name, &Hub::from_env())
     }
@@ -54,7 +54,11 @@ impl Place {
             )));
         }
         let path: Vec<_> = text.split('/').map(str::to_owned).collect();
-        if path.len() < 2 || !path.iter().all(|part| is_plain(part)) {
+        let is_valid = |(at, part): (usize, &String)| match part.split_once('@') {
+            Some((name, revision)) => at == 1 && is_plain(name) && is_plain(revision),
+            None => is_plain(part),
+        };
+        if path.len() < 2 || !path.iter().enumerate().all(is_valid) {
             return Err(Error::Missing(format!(
                 "there is no folder {text}; name a model's folder, or a hub id such as owner/name"
             )));
@@ -123,6 +127,20 @@ impl Place {
         Ok(None)
     }
 
+    /// The local path of a file that a model may lack beside its weights.
+    ///
+    /// A cache that another program or version filled may not record which files are absent. So
+    /// if it holds the weights and the hub gives no answer at all, the file counts as absent.
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+        if let Some(path) = self.present(name) {
+            return Ok(Some(path));
+        }
+        match self.on_hub(name, |download| download.run()) {
+            Some(Err(failure)) if failure.is_silence && Weights::are_present(self) => Ok(None),
+            found => Ok(found.transpose()?.flatten()),
+        }
+    }
+
     /// The local path of a file that must exist.
     pub fn file(&self, name: &str) -> Result<PathBuf, Error> {
         Ok(self.find(&[name])?.ok_or_else(|| self.lacks(name))?.1)
@@ -142,7 +160,7 @@ impl Place {
     pub fn present(&self, name: &str) -> Option<PathBuf> {
         match &self.0 {
             Kind::Folder(folder) => Some(folder.join(name)).filter(|path| path.is_file()),
-            Kind::Hub { .. } => self.on_hub(name, |at| at.hub.cached(at.model, at.file))?,
+            Kind::Hub { .. } => self.on_hub(name, |download| download.cached())?,
         }
     }
 
@@ -150,7 +168,7 @@ impl Place {
     pub(crate) fn has(&self, name: &str) -> bool {
         self.present(name).is_some()
             || matches!(
-                self.on_hub(name, |download| download.commit()),
+                self.on_hub(name, |download| download.look_up()),
                 Some(Ok(Some(_)))
             )
     }
@@ -160,9 +178,11 @@ impl Place {
             return None;
         };
         let file = [&path[2..], &[name.to_owned()]].concat().join("/");
+        let (model, revision) = path[1].split_once('@').unwrap_or((&path[1], "main"));
         Some(work(Download {
             hub,
-            model: &path[..2].join("/"),
+            model: &format!("{}/{model}", path[0]),
+            revision,
             file: &file,
         }))
     }

@@ -66,6 +66,10 @@ impl Weights {
         })
     }
 
+    pub(crate) fn are_present(place: &Place) -> bool {
+        FILES.iter().any(|name| place.present(name).is_some())
+    }
+
     pub(crate) fn in_place(place: &Place) -> Result<Self, Error> {
         let Some((which, path)) = place.find(&FILES)? else {
             return Err(match PICKLES.iter().find(|name| place.has(name)) {

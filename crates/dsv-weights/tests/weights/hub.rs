@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use dsv_weights::{Error, Hub, Place};
 use tempfile::{TempDir, tempdir};
 
-use crate::server::Server;
+use crate::server::{COMMIT, Server};
 use crate::{assert_says, fixture};
 
 const VAE: &str = "vae/diffusion_pytorch_model.safetensors";
@@ -132,4 +132,99 @@ fn a_hub_that_is_silent_or_hangs_up_gives_one_message_quickly() {
     std::thread::spawn(move || listener.incoming().for_each(drop));
     assert_says(fingerprint("owner/name", "vae", &hub), &expected);
     assert!(started.elapsed() < Duration::from_secs(10));
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_and_never_means_that_a_file_is_absent() {
+    let (server, mut hub, _cache) = pipeline(usize::MAX);
+    hub.backoff = Duration::from_millis(1);
+    let place = Place::open_with("owner/name/vae", &hub).unwrap();
+    place.weights().unwrap();
+    server.answer_with(&["503 Down"; 6]);
+    assert_says(place.optional("config.json"), &["owner/name", "status 503"]);
+    let later = ["86400", "Fri, 01 Jan 2100 00:00:00 GMT"];
+    for after in later {
+        server.answer_with(&[&format!("429 Busy\r\nRetry-After: {after}")]);
+        assert_says(place.optional("config.json"), &["status 429", "try again"]);
+        assert_eq!(server.requests.lock().unwrap().len(), 1);
+    }
+
+    let listed = format!("200 OK\r\nX-Repo-Commit: {COMMIT}");
+    server.answer_with(&[
+        "429 Busy\r\nRetry-After: 1",
+        "500 Oops",
+        &listed,
+        "502 Oops",
+    ]);
+    let started = Instant::now();
+    let config = place.optional("config.json").unwrap().unwrap();
+    assert!(started.elapsed() >= Duration::from_secs(1));
+    let expected = fs::read(fixture("wan-pipeline").join("vae/config.json"));
+    assert_eq!(fs::read(config).unwrap(), expected.unwrap());
+}
+
+#[test]
+fn an_absent_file_is_asked_for_once() {
+    let (server, mut hub, _cache) = pipeline(usize::MAX);
+    let place = |hub: &Hub| Place::open_with("owner/name/vae", hub).unwrap();
+    place(&hub).file("config.json").unwrap();
+    server.answer_with(&[]);
+    for _ in 0..2 {
+        assert_eq!(place(&hub).optional("extra.toml").unwrap(), None);
+    }
+    assert_eq!(server.requests.lock().unwrap().len(), 1);
+
+    // A file that was never asked for passes as absent only once the weights are cached.
+    let online = place(&hub);
+    hub.offline = true;
+    assert_eq!(place(&hub).find(&["extra.toml"]).unwrap(), None);
+    assert_says(place(&hub).optional("other.toml"), &["HF_HUB_OFFLINE"]);
+    online.weights().unwrap();
+    assert_eq!(place(&hub).optional("other.toml").unwrap(), None);
+}
+
+#[test]
+fn a_download_must_match_its_hash() {
+    // The digests of "abc", from sha256sum and git hash-object.
+    for header in [
+        "X-Linked-Etag: \"ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad\"",
+        "ETag: W/\"f2ba8f84ab5c1bce84a7b441cb1959cfc7093b7f\"",
+    ] {
+        let (folder, cache) = (tempdir().unwrap(), tempdir().unwrap());
+        let server = Server::start(folder.path().to_owned(), usize::MAX);
+        let hub = Hub::new(&server.endpoint, cache.path());
+        let place = Place::open_with("owner/name", &hub).unwrap();
+        let fetch = |text: &str| {
+            fs::write(folder.path().join("file"), text).unwrap();
+            server.answer_with(&[&format!("200 OK\r\nX-Repo-Commit: {COMMIT}\r\n{header}")]);
+            place.file("file")
+        };
+        assert_says(fetch("abd"), &["file does not match the hash"]);
+        assert_eq!(server.fetched(), ["file"; 2]);
+        assert_eq!(place.present("file"), None);
+        assert_eq!(fs::read(fetch("abc").unwrap()).unwrap(), b"abc");
+    }
+}
+
+#[test]
+fn a_revision_is_resolved_once_and_all_files_come_from_its_commit() {
+    let (server, hub, cache) = pipeline(usize::MAX);
+    let expected = fingerprint("owner/name@v2/vae", "vae", &hub).unwrap();
+    let requests = server.requests.lock().unwrap().clone();
+    let first = requests
+        .iter()
+        .take_while(|it| it.contains("/owner/name/resolve/v2/"));
+    let rest = &requests[first.count()..];
+    assert!(rest.len() < requests.len() && rest.iter().all(|it| it.contains(COMMIT)));
+    let reference = cache.path().join("models--owner--name/refs/v2");
+    assert_eq!(fs::read_to_string(reference).unwrap(), COMMIT);
+
+    server.answer_with(&["404 No\r\nX-Error-Code: RevisionNotFound"]);
+    let by_commit = fingerprint(&format!("owner/name@{COMMIT}"), "vae", &hub);
+    assert_eq!(by_commit.unwrap(), expected);
+    assert_says(
+        fingerprint("owner/name@v3", "vae", &hub),
+        &["has no revision v3"],
+    );
+    assert_says(fingerprint("owner/name@..", "vae", &hub), &["no folder"]);
 }

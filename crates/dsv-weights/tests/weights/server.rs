@@ -1,5 +1,6 @@
 //! A hub on the loopback interface, which serves one folder as `owner/name`.
 
+use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ pub struct Server {
     pub endpoint: String,
     /// The method and the path of each request.
     pub requests: Arc<Mutex<Vec<String>>>,
+    /// A status with headers for each of the next requests, in place of the right one.
+    pub script: Arc<Mutex<VecDeque<String>>>,
 }
 
 impl Server {
@@ -21,12 +24,24 @@ impl Server {
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let requests = Arc::<Mutex<Vec<String>>>::default();
         let log = requests.clone();
+        let script = Arc::<Mutex<VecDeque<String>>>::default();
+        let next = script.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming() {
-                answer(stream.unwrap(), &folder, most, &log);
+                let scripted = next.lock().unwrap().pop_front();
+                answer(stream.unwrap(), &folder, most, &log, scripted);
             }
         });
-        Self { endpoint, requests }
+        Self {
+            endpoint,
+            requests,
+            script,
+        }
+    }
+
+    pub fn answer_with(&self, statuses: &[&str]) {
+        *self.script.lock().unwrap() = statuses.iter().map(|&it| it.to_owned()).collect();
+        self.requests.lock().unwrap().clear();
     }
 
     /// The files whose contents were asked for.
@@ -38,7 +53,13 @@ impl Server {
     }
 }
 
-fn answer(mut stream: TcpStream, folder: &Path, most: usize, log: &Mutex<Vec<String>>) {
+fn answer(
+    mut stream: TcpStream,
+    folder: &Path,
+    most: usize,
+    log: &Mutex<Vec<String>>,
+    scripted: Option<String>,
+) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
     let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let header = |start: &str| lines.iter().find_map(|line| line.strip_prefix(start));
@@ -64,6 +85,7 @@ fn answer(mut stream: TcpStream, folder: &Path, most: usize, log: &Mutex<Vec<Str
             )
         }
     };
+    let status = scripted.unwrap_or(status);
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
