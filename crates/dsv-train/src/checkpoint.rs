@@ -151,6 +151,10 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The text of the `run.toml` that it was trained with. The first checkpoints lack it.
     pub fn settings(&self) -> Option<&String> {
         self.file.field("settings")

@@ -1,7 +1,7 @@
 //! Guards that LoRA trains its adapters alone, resumes, and exports what it trained.
 
 use crate::Folder;
-use crate::saved::tensors;
+use crate::saved::{Tensors, tensors};
 
 const ADAPT: &str = "train short.toml --seed 1 --dense-steps 4 --density 0.25 \
                      --set model.base=base --lora 4 --set lora.alpha=12";
@@ -26,7 +26,7 @@ fn only_adapters_train_and_they_resume_exactly() {
     let saved = |prefix| tensors(&folder.checkpoint("whole", 8), prefix);
     let (adapters, frozen) = saved("model.")
         .into_iter()
-        .partition::<crate::saved::Tensors, _>(|(name, _)| name.contains(".lora_"));
+        .partition::<Tensors, _>(|(name, _)| name.contains(".lora_"));
     assert!(frozen == tensors(&folder.checkpoint("base", 8), "ema."));
     // Two blocks of ten linear layers.
     assert_eq!(adapters.len(), 2 * 10 * 2);
@@ -37,25 +37,31 @@ fn only_adapters_train_and_they_resume_exactly() {
     assert!(saved("optimizer.mean.").values().all(is_moved));
 }
 
-#[test]
-fn the_exported_adapters_add_up_to_the_trained_model() {
-    let folder = with_base();
-    folder.dsv(&format!(
-        "{ADAPT} --out adapted --set lora.targets=['attn2','ffn']"
-    ));
-    let (path, _) = folder.dsv("export adapted --out made");
-    assert_eq!(path, "made/pytorch_lora_weights.safetensors\n");
+/// Exports `run`, and checks that the adapters on `base` are its model. Returns them and the log.
+fn export_on(
+    folder: &Folder,
+    run: &str,
+    out: &str,
+    base: impl Fn() -> Tensors,
+) -> (Tensors, String) {
+    let (path, log) = folder.dsv(&format!("export {run} --out {out}"));
+    assert_eq!(path, format!("{out}/pytorch_lora_weights.safetensors\n"));
     let exported = tensors(&folder.path(path.trim()), "transformer.");
-    assert_eq!(exported.len(), 2 * 6 * 2);
 
     // A run that starts from adapters holds them merged, and at this rate does not move.
-    let still = "train short.toml --steps 1 --set model.base=adapted --set train.learning_rate=0";
-    folder.dsv(&format!("{still} --out merged"));
-    let merged = tensors(&folder.checkpoint("merged", 1), "optimizer.mean.");
-    let base = tensors(&folder.checkpoint("base", 8), "ema.");
-    assert!(merged.keys().eq(base.keys()));
+    let still = "train short.toml --steps 1 --set train.learning_rate=0";
+    folder.dsv(&format!(
+        "{still} --set model.base={run} --out {out}-merged"
+    ));
+    let checkpoint = folder.checkpoint(&format!("{out}-merged"), 1);
+    let base = base();
+    assert!(
+        tensors(&checkpoint, "optimizer.mean.")
+            .keys()
+            .eq(base.keys())
+    );
     let mut largest_change = 0.0_f32;
-    for (name, (_, merged)) in tensors(&folder.checkpoint("merged", 1), "model.") {
+    for (name, (_, merged)) in tensors(&checkpoint, "model.") {
         let layer = name.strip_suffix(".weight");
         let factor = |letter| exported.get(&format!("{}.lora_{letter}.weight", layer?));
         let factors = factor('A').zip(factor('B'));
@@ -71,6 +77,40 @@ fn the_exported_adapters_add_up_to_the_trained_model() {
         }
     }
     assert!(largest_change > 1e-3);
+    (exported, log)
+}
+
+#[test]
+fn an_export_on_the_base_that_it_names_is_the_trained_model() {
+    let folder = with_base();
+    let first = format!("{ADAPT} --out first --set lora.targets=['attn2','ffn']");
+    folder.dsv(&first);
+    let base = || tensors(&folder.checkpoint("base", 8), "ema.");
+    assert_eq!(export_on(&folder, "first", "one", base).0.len(), 2 * 6 * 2);
+
+    let narrow = ADAPT.replace("--lora 4", "--lora 2");
+    folder.dsv(&format!("{narrow} --set model.base=first --out second"));
+    folder.dsv(&format!(
+        "{ADAPT} --set model.base=second --set lora.targets=['attn1'] --out third"
+    ));
+    let (exported, log) = export_on(&folder, "third", "three", base);
+    assert!(
+        log.contains("the adapters go on") && log.trim().ends_with("/base"),
+        "{log}"
+    );
+    assert!(exported.values().all(|(shape, _)| shape.contains(&10)));
+
+    // The run that it started from goes on, and then is deleted.
+    folder.dsv(&format!("{first} --resume --steps 12"));
+    for out in ["changed", "gone"] {
+        let copy = folder.path(&format!("{out}/base/diffusion_pytorch_model.safetensors"));
+        let (_, log) = export_on(&folder, "third", out, || tensors(&copy, ""));
+        assert!(
+            log.contains(&format!("go on {out}/base")) && log.contains("first is gone or"),
+            "{log}"
+        );
+        let _ = std::fs::remove_dir_all(folder.path("first"));
+    }
 }
 
 #[test]
