@@ -14,6 +14,8 @@ use crate::digest::{Digest, is_hex};
 use crate::request::Failure;
 use crate::{Error, Hub};
 
+/// Where Hugging Face's libraries record the files that a commit lacks.
+const ABSENT: &str = ".no_exist";
 const MAX_REDIRECTS: u32 = 5;
 /// Each attempt at a file goes on from where the one before broke off.
 const ATTEMPTS: usize = 4;
@@ -87,11 +89,14 @@ impl Download<'_> {
     /// Asks the hub about the file. `None` is a 404, now or as the cache recorded it.
     pub fn look_up(&self) -> Result<Option<Listed>, Failure> {
         let pinned = self.pinned();
-        let absence = |commit: &String| self.path(".no_exist", commit);
-        if pinned
-            .as_ref()
-            .is_some_and(|commit| absence(commit).exists())
-        {
+        let endpoint = blake3::hash(self.hub.endpoint.as_bytes()).to_hex();
+        let own = format!("{ABSENT}-{}", &endpoint[..16]);
+        let is_absent = |commit: &String| {
+            [ABSENT, &own]
+                .iter()
+                .any(|kind| self.path(kind, commit).exists())
+        };
+        if pinned.as_ref().is_some_and(is_absent) {
             return Ok(None);
         }
         if self.hub.offline {
@@ -124,8 +129,10 @@ impl Download<'_> {
             }
             let commit = pinned.clone().or(stated.map(str::to_owned));
             if response.status() == 404 {
+                // A 404 that names no commit may come from a wrong address, so it holds for that one alone.
+                let kind = if stated.is_some() { ABSENT } else { &own };
                 // Without this record the hub is asked again, so a read-only cache is no error.
-                let _ = commit.map(|commit| record(&absence(&commit), ""));
+                let _ = commit.map(|commit| record(&self.path(kind, &commit), ""));
                 return Ok(None);
             }
             if let Some(commit) = commit.filter(|_| stated.is_some()) {

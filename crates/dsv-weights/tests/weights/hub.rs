@@ -174,6 +174,16 @@ fn an_absent_file_is_asked_for_once() {
     }
     assert_eq!(server.requests.lock().unwrap().len(), 1);
 
+    // Another address's 404 says nothing of this hub.
+    let empty = tempdir().unwrap();
+    let wrong = Server::start(empty.path().to_owned(), usize::MAX);
+    let root = |endpoint| Place::open_with("owner/name", &Hub::new(endpoint, &hub.cache)).unwrap();
+    assert_eq!(
+        root(&wrong.endpoint).find(&["model_index.json"]).unwrap(),
+        None
+    );
+    root(&server.endpoint).file("model_index.json").unwrap();
+
     // A file that was never asked for passes as absent only once the weights are cached.
     let online = place(&hub);
     hub.offline = true;

@@ -2,6 +2,7 @@
 
 mod folders;
 mod hub;
+#[path = "../../../../tests/hub_server.rs"]
 mod server;
 
 use std::fmt::Debug;

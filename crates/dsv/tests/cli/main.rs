@@ -20,6 +20,8 @@ mod resume;
 mod running;
 mod samples;
 mod saved;
+#[path = "../../../../tests/hub_server.rs"]
+mod server;
 mod skips;
 #[path = "../../../../tests/support.rs"]
 mod support;

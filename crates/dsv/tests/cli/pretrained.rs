@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::saved::{Tensors, json, tensors};
+use crate::server::{COMMIT, Server};
 use crate::{Folder, copy, succeed, support};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
@@ -171,4 +172,37 @@ fn real_clips_train_with_taef2_and_t5() {
     assert!(held_out[1] < held_out[0], "{held_out:?}");
     folder.dsv("sample run --prompt waves --out waves.mp4");
     assert!(fs::metadata(folder.path("waves.mp4")).unwrap().len() > 1000);
+}
+
+#[test]
+fn a_pipeline_on_the_hub_is_fetched_once_and_is_never_taken_for_a_bare_transformer() {
+    let folder = Folder::new();
+    let server = Server::start(Path::new(FIXTURES).join("wan-pipeline"), usize::MAX);
+    fs::write(folder.path("login"), "secret\n").unwrap();
+    let tune = TUNE.replace("--model wan", "--model owner/private");
+    let train = |out: &str| {
+        let mut command = folder.command(&format!("{tune} --steps 1 --out {out}"));
+        for name in ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"] {
+            command.env_remove(name);
+        }
+        command.env("HF_ENDPOINT", &server.endpoint);
+        command.envs([("HUGGINGFACE_HUB_CACHE", "hub"), ("HF_TOKEN_PATH", "login")]);
+        command
+    };
+    succeed(&mut train("first"));
+    assert!(server.fetched().contains(&"vae/config.json".to_owned()));
+    server.answer_with(&[]);
+    succeed(&mut train("second"));
+    assert_eq!(*server.requests.lock().unwrap(), [""; 0]);
+
+    let index = format!("hub/models--owner--private/snapshots/{COMMIT}/model_index.json");
+    fs::remove_file(folder.path(&index)).unwrap();
+    server.answer_with(&["429 Busy\r\nRetry-After: 0"; 6]);
+    let output = train("third").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        !output.status.success() && log.contains("status 429"),
+        "{log}"
+    );
+    assert!(!folder.path("third").exists());
 }
