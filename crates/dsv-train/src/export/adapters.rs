@@ -11,7 +11,6 @@ use dsv_weights::Array;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::read;
 use crate::Error;
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
@@ -27,6 +26,14 @@ struct Adapters {
 pub(super) fn frozen_names(checkpoint: &Checkpoint) -> impl Iterator<Item = String> {
     let names = checkpoint.weight_names().into_iter();
     names.filter(|name| !name.contains(".lora_"))
+}
+
+pub(super) fn read(checkpoint: &Checkpoint, name: &str, weights: Weights) -> Result<Array, String> {
+    let data = checkpoint.weight(name, weights)?;
+    Ok(Array {
+        shape: data.shape().to_vec(),
+        values: data.iter().collect(),
+    })
 }
 
 impl Adapters {

@@ -6,9 +6,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use dsv_pipeline::Wan;
-use dsv_weights::{Array, FolderWriter, Precision};
+use dsv_weights::{FolderWriter, Precision};
 
-use self::adapters::Stack;
+use self::adapters::{Stack, frozen_names, read};
 use crate::base::{diffusers, predictors};
 use crate::checkpoint::Checkpoint;
 use crate::config::Weights;
@@ -87,18 +87,10 @@ fn write_model(
     let path = folder.path(&inside(diffusers::SETTINGS))?;
     fs::write(&path, saved.heritage()?.to_toml()).map_err(Error::io(&path))?;
     let mut failure = Ok(());
-    let arrays = adapters::frozen_names(checkpoint).map_while(|name| {
+    let arrays = frozen_names(checkpoint).map_while(|name| {
         let array = read(checkpoint, &name, weights);
         Some((name, array.map_err(|error| failure = Err(error)).ok()?))
     });
     folder.weights(subfolder, arrays, Precision::F32)?;
     failure.map_err(|error| Error::file(checkpoint.path(), error))
-}
-
-fn read(checkpoint: &Checkpoint, name: &str, weights: Weights) -> Result<Array, String> {
-    let data = checkpoint.weight(name, weights)?;
-    Ok(Array {
-        shape: data.shape().to_vec(),
-        values: data.iter().collect(),
-    })
 }
