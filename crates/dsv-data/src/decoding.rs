@@ -146,7 +146,7 @@ impl Decoder {
             most.clamp(1, self.full())
         };
         let size = bucket::nearest(&self.sizes, stream.aspect_ratio());
-        let rendered = stream.needs_rendering() && !self.rules.version_1;
+        let rendered = stream.needs_rendering(size) && !self.rules.version_1;
         let request = Request {
             size: size.with_frames(wanted),
             fps: (!is_still).then_some(self.fps),

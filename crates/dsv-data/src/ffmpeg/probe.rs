@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::colour::Transfer;
 use super::input::read;
 use super::quiet;
-use crate::ClipError;
 use crate::clip::Span;
+use crate::{ClipError, Size};
 
 /// The first video stream that is not cover art.
 pub(crate) struct Stream(Value);
@@ -52,9 +52,11 @@ impl Stream {
         ["width", "height"].map(|side| self.field(side).as_f64().unwrap_or(1.0).max(1.0))
     }
 
-    pub(super) fn shorter_side(&self) -> f64 {
+    /// Whether swscale may shrink it to `size` in two passes, which assume BT.601 in older versions.
+    pub(super) fn is_shrunk_far(&self, size: Size) -> bool {
         let [width, height] = self.sides();
-        width.min(height)
+        let [_, to_height, to_width] = size.dims();
+        width.min(height) > 32.0 * to_height.min(to_width) as f64
     }
 
     /// Width over height as a player shows it: with the pixels' own aspect, and rotated.
@@ -124,9 +126,10 @@ impl Stream {
         }
     }
 
-    /// Whether a player shows other pixels than a plain decoding gives.
-    pub fn needs_rendering(&self) -> bool {
+    /// Whether a player shows other pixels than a plain decoding to `size` gives.
+    pub fn needs_rendering(&self, size: Size) -> bool {
         self.is_interlaced()
+            || self.is_shrunk_far(size)
             || self.has_alpha()
             || self.wide_colour().is_some()
             || self.assumed_matrix().is_some()

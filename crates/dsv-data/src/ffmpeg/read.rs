@@ -9,6 +9,8 @@ use crate::{ClipError, Size};
 
 /// Lays the frames over black ones. FFmpeg 4.0's `premultiply` would raise their black level.
 const ON_BLACK: &str = "format=rgba,split[a][b];[a]lutrgb=r=0:g=0:b=0,format=rgb24[black];[black][b]overlay=format=rgb";
+/// FFmpeg 4.0 shrinks RGB by way of BT.601, and would come back by the matrix that the file names.
+const FROM_RGB: &str = ":in_color_matrix=bt601";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
@@ -72,16 +74,14 @@ fn attempt(
     let mut matrix = matrix.map_or(String::new(), |name| format!(":in_color_matrix={name}"));
     let wide = shown.and_then(Stream::wide_colour);
     let format = if wide.is_some() { "rgb48le" } else { "rgb24" };
-    // swscale shrinks by a very large factor in two passes, and those ignore the colour matrix.
-    let is_huge = |stream: &Stream| stream.shorter_side() > 16.0 * height.min(width) as f64;
     if shown.is_some_and(Stream::has_alpha) {
         filters.push(format!("scale=iw:ih{matrix},{ON_BLACK}"));
-        matrix.clear();
-    } else if shown.is_some_and(is_huge) {
+        matrix = FROM_RGB.into();
+    } else if shown.is_some_and(|stream| stream.is_shrunk_far(size)) {
         filters.push(format!(
             "scale=iw:ih:flags=accurate_rnd+full_chroma_int{matrix},format={format}"
         ));
-        matrix.clear();
+        matrix = FROM_RGB.into();
     }
     filters.push(format!(
         "scale={width}:{height}:flags=bicubic+accurate_rnd+full_chroma_int{matrix},format={format}"

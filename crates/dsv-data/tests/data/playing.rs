@@ -63,6 +63,12 @@ fn hdr_wide_and_untagged_colours_come_out_as_they_went_in() {
         )
     };
     make(root.path(), "untagged-hd.mp4", &orange("1280x720"), "");
+    make(
+        root.path(),
+        "tagged-hd.mp4",
+        &orange("1280x720"),
+        "-colorspace bt709",
+    );
     // zimg converts, and is the oracle.
     for transfer in ["smpte2084", "arib-std-b67", "bt2020-10"] {
         let named = transfer.replace("bt2020-10", "2020_10");
@@ -80,7 +86,7 @@ fn hdr_wide_and_untagged_colours_come_out_as_they_went_in() {
         );
     }
     let found = colours(root.path(), &decoder("2x8x8", 12));
-    assert_eq!(found.len(), 4);
+    assert_eq!(found.len(), 5);
     for (id, frames) in found {
         assert_near(&id, frames[0], ORANGE, 5);
     }
