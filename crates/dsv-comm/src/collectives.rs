@@ -203,11 +203,20 @@ impl Group {
         kind: Kind,
         parts: Vec<Tensor<D>>,
     ) -> Result<Tensor<D>, Error> {
+        self.start_reduce(kind, parts)?()
+    }
+
+    /// Begins a [`reduce`](Self::reduce). Calling the result waits for it.
+    fn start_reduce<const D: usize>(
+        &self,
+        kind: Kind,
+        parts: Vec<Tensor<D>>,
+    ) -> Result<impl FnOnce() -> Result<Tensor<D>, Error> + use<D>, Error> {
         let form = Form::of(&parts[0]);
         let shape = parts[self.rank()].dims();
         let parts = parts.into_iter().map(Some).collect();
-        let parts = self.start(kind, &form, parts, |_| shape)?.wait()?;
-        Ok(total(parts.into_iter().flatten().collect()))
+        let incoming = self.start(kind, &form, parts, |_| shape)?;
+        Ok(|| Ok(total(incoming.wait()?.into_iter().flatten().collect())))
     }
 
     pub(crate) fn sum<const D: usize>(&self, kind: Kind, x: Tensor<D>) -> Result<Tensor<D>, Error> {
@@ -229,12 +238,7 @@ impl Group {
     }
 
     fn start_scatter_sum(&self, kind: Kind, x: Tensor<1>) -> Result<Pending, Error> {
-        let form = Form::of(&x);
-        let each = self.shard_len(&x)?;
-        let parts = self.shards(x).into_iter().map(Some).collect();
-        let incoming = self.start(kind, &form, parts, |_| [each])?;
-        let sum = || Ok(total(incoming.wait()?.into_iter().flatten().collect()));
-        Ok(Pending(Box::new(sum)))
+        Ok(Pending(Box::new(self.start_reduce(kind, self.shards(x))?)))
     }
 
     fn shard_len(&self, x: &Tensor<1>) -> Result<usize, Error> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use burn::module::{Module, ModuleMapper, Param, ParamId};
-use burn::tensor::{DType, Device, Int, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Device, Element, Int, Shape, Tensor, TensorData};
 use dsv_comm::Group;
 use dsv_dit::{BlockModel, Error, Parameters, Weight};
 use float8::F8E4M3;
@@ -55,30 +55,30 @@ enum Matrix {
 impl Matrix {
     /// With `shards`, this rank's part of it.
     fn new(values: Vec<f32>, storage: Storage, shards: Option<&Group>) -> Self {
-        let largest = values
-            .par_iter()
-            .map(|it| it.abs())
-            .reduce(|| f32::MIN_POSITIVE, f32::max);
-        let values = match shards {
+        let own = |values: Vec<f32>| match shards {
             Some(group) => flat::own_part(&values, group),
             None => values,
         };
-        let shape = [values.len()];
         match storage {
-            Storage::F32 => Self::Host(TensorData::new(values, shape), 1.0),
+            Storage::F32 => Self::host(own(values), 1.0),
             Storage::Bf16 => {
-                let values = values.into_par_iter().map(bf16::from_f32).collect();
-                Self::Host(TensorData::new::<bf16, _>(values, shape), 1.0)
+                let values = own(values).into_par_iter().map(bf16::from_f32);
+                Self::host(values.collect(), 1.0)
             }
             Storage::Fp8 => {
+                // The scale is the whole matrix's, so shards hold the same codes as one rank would.
+                let sizes = values.par_iter().map(|it| it.abs());
+                let largest = sizes.reduce(|| f32::MIN_POSITIVE, f32::max);
                 let code = |value: f32| F8E4M3::from_f32(value / largest * FP8_LARGEST).to_bits();
-                let codes = values.into_par_iter().map(code).collect();
-                Self::Host(
-                    TensorData::new::<u8, _>(codes, shape),
-                    largest / FP8_LARGEST,
-                )
+                let codes = own(values).into_par_iter().map(code);
+                Self::host(codes.collect(), largest / FP8_LARGEST)
             }
         }
+    }
+
+    fn host<E: Element>(values: Vec<E>, scale: f32) -> Self {
+        let shape = [values.len()];
+        Self::Host(TensorData::new(values, shape), scale)
     }
 
     fn on(self, device: &Device) -> Self {

@@ -41,8 +41,9 @@ impl Fixed {
 
         let training = job.work != Work::Sample;
         let own = [job.batch, job.tokens_of(1) as usize];
+        let whole = Memory::new(model, storage, own, 1);
         let state = match training {
-            true => Memory::new(model, storage, own, 1).state(),
+            true => whole.state(),
             false => storage.parameters * VALUE_BYTES,
         };
         let capacity = cluster.0.gpu.memory_gib * GIB;
@@ -58,9 +59,7 @@ impl Fixed {
         let links = Links::among(cluster, &[(0..job.gpus).collect()]);
         let shards = if sharded { job.gpus } else { 1 };
         // Sampling holds one block's activations, and with shards that block's weights.
-        let sampling = Memory::new(model, storage, own, 1);
-        let sampling =
-            sampling.sampling() - sampling.state() + f64::from(sharded) * state / layers / 2.0;
+        let sampling = whole.sampling() - whole.state() + f64::from(sharded) * state / layers / 2.0;
         let bytes = match training {
             true => Memory::new(model, storage, own, shards).peak(live_blocks),
             false => state / shards as f64 + sampling,

@@ -125,10 +125,9 @@ fn link(group: &Group, values: usize, device: &Device) -> Result<[f64; 2], Error
 fn speed([heads, tokens]: [usize; 2], device: &Device) -> Result<f64, Error> {
     let dtype = dsv_attention::kernel_path(device).dtype();
     // Constant inputs would draw less power, and so run at a higher clock.
-    let shape = [1, heads, tokens, HEAD_DIM];
     let values =
         dsv_compute::check::normals(dsv_random::Key::new(0, "speed"), tokens * HEAD_DIM, 1.0);
-    let x = dsv_compute::check::upload(&values, [1, 1, shape[2], shape[3]], device, dtype)
+    let x = dsv_compute::check::upload(&values, [1, 1, tokens, HEAD_DIM], device, dtype)
         .repeat_dim(1, heads);
     let measured = seconds(|| {
         let attended = dsv_kernels::forward(x.clone(), x.clone(), x.clone(), None)?;

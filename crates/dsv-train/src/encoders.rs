@@ -4,6 +4,7 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use dsv_data::Cache;
+use dsv_dit::PATCH;
 use dsv_encoders::{Autoencoder, DctCodec, RecordedText, TextEncoder, VideoCodec, WordEmbedding};
 use dsv_pipeline::Encoders;
 use dsv_weights::{Hub, Place};
@@ -47,6 +48,12 @@ pub(crate) fn latent_frames(config: &Config, report: &mut Report) -> Result<usiz
     with_hub(report, |hub| {
         Ok(autoencoder(name, hub, &Device::flex())?.latent_shape(size)?[1])
     })
+}
+
+/// The tokens of a clip of `data.size` that has so many `latent_frames`.
+pub(crate) fn tokens(config: &Config, latent_frames: usize) -> usize {
+    let [_, height, width] = config.data.size.dims();
+    latent_frames * (height * width / (config.codec.factor * PATCH).pow(2))
 }
 
 /// A pretrained encoder may move, but it must stay the one that the run was made with.

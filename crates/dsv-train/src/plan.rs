@@ -4,12 +4,12 @@ use std::fmt;
 use std::path::Path;
 
 use burn::tensor::{DType, Device};
-use dsv_dit::{Dit, PATCH, Preset};
+use dsv_dit::{Dit, Preset};
 use dsv_planner::{Job, Plan, Work};
 use serde::Serialize;
 
 use crate::config::Config;
-use crate::memory::{self, GIB, Room};
+use crate::memory::{self, Census, GIB, Room};
 use crate::stored::Stored;
 use crate::{DeviceChoice, Error, Event, Report, Settings, encoders};
 
@@ -73,14 +73,15 @@ fn resolve(settings: &Settings, report: &mut Report) -> Result<Config, Error> {
 /// The tokens of a clip. Wan's presets get Wan's latents where the frames allow it.
 fn tokens(config: &mut Config, report: &mut Report) -> Result<usize, Error> {
     let is_wan = matches!(config.model.preset, Preset::Wan1_3B | Preset::Wan14B);
-    let [frames, height, width] = config.data.size.dims();
-    let area = height * width / (config.codec.factor * PATCH).pow(2);
-    if is_wan && config.codec.model.is_none() && frames % WAN_FRAMES == 1 {
+    let [frames, ..] = config.data.size.dims();
+    let latent_frames = if is_wan && config.codec.model.is_none() && frames % WAN_FRAMES == 1 {
         report(Event::Note("assuming Wan's autoencoder".into()));
         config.codec.channels = WAN_CHANNELS;
-        return Ok(frames.div_ceil(WAN_FRAMES) * area);
-    }
-    Ok(encoders::latent_frames(config, report)? * area)
+        frames.div_ceil(WAN_FRAMES)
+    } else {
+        encoders::latent_frames(config, report)?
+    };
+    Ok(encoders::tokens(config, latent_frames))
 }
 
 /// The tokens of a clip of `data.size`.
@@ -173,12 +174,14 @@ pub fn plan(
     let mut job = Job::new(config.planned_model(), tokens, gpus);
     (job.replicas, job.batch) = (config.parallel.replicas, config.train.batch);
     job.shard = settings.get("parallel.shard")?;
-    job.storage = Some(memory::storage::<Dit>(
+    let census = Census::of::<Dit>(&config)?;
+    job.storage = Some(memory::storage(
         &config,
+        census,
         Work::Train,
         DType::BF16,
         0,
-    )?);
+    ));
     dsv_comm::describe(&attention, &mut job);
     let mut cluster = config.parallel.cluster()?;
     if let Some(gib) = settings.get("train.memory_gib")? {

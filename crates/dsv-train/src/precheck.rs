@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use dsv_dit::{Dit, PATCH};
+use dsv_dit::Dit;
 use dsv_planner::{Job, Placement};
 
 use crate::config::Config;
@@ -42,8 +42,6 @@ fn sequence(model: Option<&Path>, given: &Settings) -> Result<(Config, usize), E
     if model.is_some() {
         config.data.size = config.sample_size()?;
     }
-    let [_, height, width] = config.data.size.dims();
-    let area = height * width / (config.codec.factor * PATCH).pow(2);
-    let tokens = encoders::latent_frames(&config, quiet)? * area;
+    let tokens = encoders::tokens(&config, encoders::latent_frames(&config, quiet)?);
     Ok((config, tokens))
 }

@@ -18,19 +18,19 @@ use crate::{Error, Report};
 impl Settings {
     /// The config of a new run.
     pub(crate) fn resolve_new(&self, report: &mut Report) -> Result<Config, Error> {
-        with_hub(report, |hub| {
-            self.through_adapters()?
-                .fitted_to_adapters(hub)?
-                .inspect(hub, true)
-        })
+        self.resolve_pretrained(true, report)
     }
 
     /// Enough of it to decode clips. The text encoder, which may be a long download, is left alone.
     pub(crate) fn resolve_for_clips(&self, report: &mut Report) -> Result<Config, Error> {
+        self.resolve_pretrained(false, report)
+    }
+
+    fn resolve_pretrained(&self, with_text: bool, report: &mut Report) -> Result<Config, Error> {
         with_hub(report, |hub| {
             self.through_adapters()?
                 .fitted_to_adapters(hub)?
-                .inspect(hub, false)
+                .inspect(hub, with_text)
         })
     }
 

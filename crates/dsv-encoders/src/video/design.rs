@@ -126,7 +126,12 @@ impl Design {
             |problem: &str| Error::Invalid(format!("cannot use {}: {problem}", path.display()));
         let config = wan_file::config(&weights)
             .and_then(|it| serde_json::from_value::<wan::Config>(it).ok());
-        let config = config.filter(|_| is_original).ok_or_else(|| refuse("a single file must be Wan 2.1's autoencoder, as ComfyUI keeps it; for any other, name its folder"))?;
+        let Some(config) = config.filter(|_| is_original) else {
+            return Err(refuse(
+                "a single file must be Wan 2.1's autoencoder, as ComfyUI keeps it; for any other, \
+                 name its folder",
+            ));
+        };
         let geometry = config.geometry().map_err(|problem| refuse(&problem))?;
         Self::checked(config, geometry, weights)
     }

@@ -117,7 +117,7 @@ pub(super) fn measure(
             let mut videos = Vec::new();
             for (pipeline, set) in pipelines.iter_mut().zip(&mut sets) {
                 pipeline.set_size(draw.size())?;
-                let Generated { video, seconds, .. } =
+                let Generated { video, seconds } =
                     generate(pipeline, config, text.clone(), seed, ranks, &mut drop)?;
                 set.seconds.push(seconds);
                 if let Some((video, features)) = video.zip(features) {

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::device::ComputeDevice;
 use crate::{DeviceChoice, Error, Event, Ranks, Report};
 use storage::advice;
-pub(crate) use storage::storage;
+pub(crate) use storage::{Census, storage};
 
 pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
 /// The share of free memory that is planned with. The rest is for the allocator and the runtime.
@@ -96,8 +96,9 @@ impl Room {
             tokens.div_ceil(self.ranks / config.parallel.replicas),
         ];
         let shards = if config.parallel.shard { self.ranks } else { 1 };
+        let census = Census::of::<M>(config)?;
         loop {
-            let storage = storage::<M>(config, work, self.dtype, streamed)?;
+            let storage = storage(config, census, work, self.dtype, streamed);
             let memory = Memory::new(config.planned_model(), storage, own, shards);
             if streamed == most || self.budget.is_none_or(|budget| peak(&memory) <= budget) {
                 return Ok((streamed, memory));

@@ -10,18 +10,40 @@ use crate::config::{Config, OptimizerKind, Target};
 /// The streamed blocks that are on the device at once: the one in use, and the next.
 const STREAM_BUFFERS: usize = 2;
 
+/// The values in a model, and those of them that are in its blocks' matrices.
+#[derive(Clone, Copy)]
+pub(crate) struct Census {
+    parameters: f64,
+    matrices: f64,
+}
+
+impl Census {
+    pub fn of<M: BlockModel>(config: &Config) -> Result<Self, Error> {
+        let skeleton = M::skeleton(&config.dit(), &Device::flex())?;
+        let weights = skeleton.lazy_weights()?;
+        let matrices = weights
+            .iter()
+            .filter_map(|it| OptimizerKind::Muon.matrix(it))
+            .map(|[rows, columns]| (rows * columns) as f64);
+        Ok(Self {
+            parameters: skeleton.num_params() as f64,
+            matrices: matrices.sum(),
+        })
+    }
+}
+
 /// What a job stores, with activations of this type and the first `streamed` blocks on the host.
-pub(crate) fn storage<M: BlockModel>(
+pub(crate) fn storage(
     config: &Config,
+    census: Census,
     work: Work,
     dtype: DType,
     streamed: usize,
-) -> Result<Storage, Error> {
+) -> Storage {
     let dit = config.dit();
     let width = dit.width() as f64;
     let ffn_dim = dit.ffn_dim as f64;
-    let skeleton = M::skeleton(&dit, &Device::flex())?;
-    let mut storage = Storage::new(skeleton.num_params() as f64);
+    let mut storage = Storage::new(census.parameters);
     let mut adapters = 0.0;
     for target in config.lora.targets.iter().filter(|_| config.lora.is_on()) {
         let (matrices, side) = match target {
@@ -31,13 +53,7 @@ pub(crate) fn storage<M: BlockModel>(
         adapters += dit.layers as f64 * matrices * config.lora.rank as f64 * (width + side);
         storage.adapted += matrices * width * side;
     }
-    let weights = skeleton.lazy_weights()?;
-    let matrices = weights
-        .iter()
-        .filter_map(|it| OptimizerKind::Muon.matrix(it));
-    let matrices: f64 = matrices
-        .map(|[rows, columns]| (rows * columns) as f64)
-        .sum();
+    let matrices = census.matrices;
     let resident =
         (dit.layers - streamed + streamed.min(STREAM_BUFFERS)) as f64 / dit.layers as f64;
     let held = config.storage(dtype).dtype().size() as f64 / 4.0;
@@ -65,7 +81,7 @@ pub(crate) fn storage<M: BlockModel>(
     storage.text_dim = dit.text_dim as f64;
     storage.token_dim = dit.token_dim() as f64;
     storage.activation_bytes = dtype.size() as f64;
-    Ok(storage)
+    storage
 }
 
 /// The change that would help most.
@@ -107,7 +123,8 @@ mod tests {
         let mut settings = Settings::default();
         settings.set("model.preset", preset).unwrap();
         let config = settings.resolve().unwrap();
-        let storage = storage::<dsv_dit::Dit>(&config, Work::Train, DType::BF16, 0).unwrap();
+        let census = Census::of::<dsv_dit::Dit>(&config).unwrap();
+        let storage = storage(&config, census, Work::Train, DType::BF16, 0);
         let estimate = Memory::new(config.planned_model(), storage, [1, tokens], 1);
         (config, estimate)
     }
