@@ -65,6 +65,9 @@ impl Library {
         }
         // SAFETY: NCCL returns a static string for any value.
         let cause = unsafe { CStr::from_ptr((self.error_string)(status)) };
-        Err(Error::Device(format!("NCCL: {}", cause.to_string_lossy())))
+        Err(Error::Device(format!(
+            "NCCL: {}; set NCCL_DEBUG=WARN for details",
+            cause.to_string_lossy()
+        )))
     }
 }

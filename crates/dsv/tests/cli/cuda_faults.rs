@@ -38,6 +38,7 @@ fn a_full_card_an_old_driver_and_a_broken_network_are_named() {
         assert!(
             output.status.code() == Some(1)
                 && log.contains(cause)
+                && log.contains("NCCL_DEBUG=WARN") == (fault == "network")
                 && log.matches("error: ").count() == 1
                 && !log.contains("panicked"),
             "{fault}: {log}"
