@@ -30,14 +30,12 @@ fn main() -> ExitCode {
     let level = cli.log_level();
     logging::install(level);
     out_of_memory::install();
-    commands::run(cli.command, level).unwrap_or_else(|error| {
-        complain(&error);
-        ExitCode::FAILURE
-    })
+    commands::run(cli.command, level).unwrap_or_else(|error| fail(&error))
 }
 
-/// Reports the error that ends the program, once.
-fn complain(error: &anyhow::Error) {
+/// Reports the error, once, and ends the program from any thread. Exit handlers are skipped: they
+/// unload NVRTC, which crashes the device's thread if that is still compiling a kernel.
+fn fail(error: &anyhow::Error) -> ! {
     static ONCE: Once = Once::new();
     // A pipe that a reader such as `head` has closed is not reported.
     let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
@@ -46,4 +44,5 @@ fn complain(error: &anyhow::Error) {
             .map_or_else(|| logging::escaped(error), str::to_owned);
         ONCE.call_once(|| tracing::error!("error: {text}"));
     }
+    signal_hook::low_level::exit(1)
 }

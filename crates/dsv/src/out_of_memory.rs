@@ -24,7 +24,6 @@ pub fn install() {
         let Some(message) = panic.payload_as_str().and_then(explain) else {
             return usual(panic);
         };
-        crate::complain(&anyhow::anyhow!(message));
-        std::process::exit(1);
+        crate::fail(&anyhow::anyhow!(message))
     }));
 }

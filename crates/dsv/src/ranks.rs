@@ -23,10 +23,7 @@ pub fn start(count: Option<usize>) -> Result<Ranks> {
         command.stdin(Stdio::null()).stdout(Stdio::null());
         command
     })?;
-    ranks.on_failure(|error| {
-        crate::complain(&error.into());
-        std::process::exit(1);
-    });
+    ranks.on_failure(|error| crate::fail(&error.into()));
     Ok(ranks)
 }
 
