@@ -51,6 +51,7 @@ impl StandIn {
         command
             .env("FAKE_CUDA_DEVICE", card)
             .env("FAKE_CUDA_PTX", ptx)
+            .env("XDG_CACHE_HOME", &self.folder)
             .env("CUDA_PATH", &self.toolkit)
             .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
     }

@@ -18,6 +18,8 @@ pub enum Kind {
     Default,
     /// A training step of stage 2, with predictors, the tail and AdamW.
     Sparse,
+    /// The same with `precision = "fp8"`.
+    Fp8,
     /// A training step of stage 1.
     Dense,
     /// A training step with the paper's baseline, a fixed window.
@@ -58,6 +60,7 @@ pub fn cases() -> Vec<Case> {
         (Kind::Default, Preset::Wan1_3B, 32, 0.12),
         (Kind::Sparse, Preset::Wan1_3B, 128, 0.1),
         (Kind::Sparse, Preset::Wan1_3B, 32, 0.1),
+        (Kind::Fp8, Preset::Wan1_3B, 32, 0.1),
         (Kind::Dense, Preset::Wan1_3B, 32, 1.0),
         (Kind::Sample, Preset::Wan1_3B, 128, 0.1),
         (Kind::Window, Preset::Wan1_3B, 128, 0.3),

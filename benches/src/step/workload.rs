@@ -49,7 +49,7 @@ impl Clock {
         // By step 5 every kernel is compiled. Steps 6 to 15 of stage 2 then hold one step of the
         // profiler and two more of the predictors, which is their share in a long run.
         let (warm_up, total) = match case.kind {
-            Kind::Default | Kind::Sparse | Kind::Dense => (5, 15),
+            Kind::Default | Kind::Sparse | Kind::Fp8 | Kind::Dense => (5, 15),
             Kind::Window | Kind::Sample => (1, 3),
         };
         Self {
@@ -134,11 +134,14 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
         settings.set("attention.near", 0)?;
         settings.set("attention.tail", true)?;
     }
-    if matches!(case.kind, Kind::Sparse | Kind::Window) {
+    if matches!(case.kind, Kind::Sparse | Kind::Fp8 | Kind::Window) {
         settings.set("attention.dense_steps", 0)?;
         settings.set("attention.mean_density", case.density)?;
     }
-    if case.kind == Kind::Sparse {
+    if case.kind == Kind::Fp8 {
+        settings.set("precision", "fp8")?;
+    }
+    if matches!(case.kind, Kind::Sparse | Kind::Fp8) {
         settings.set("attention.ramp_steps", 0)?;
         settings.set("attention.sparse_below", 1.0)?;
         // The predictors learn as rarely as skilled ones do.

@@ -1,11 +1,13 @@
 //! Raises the density while sparse attention costs more loss than the user tolerates.
 
+use std::num::NonZeroU32;
+
 use dsv_kernels::Error;
 use serde::{Deserialize, Serialize};
 
 use crate::{Mode, SparseAttention, Stage};
 
-/// The weight of the past in the smoothed gap.
+/// The weight of the past in the smoothed gap, without a window.
 const SMOOTHING: f32 = 0.5;
 
 /// Levels that double the density. It falls by one at a time.
@@ -23,6 +25,9 @@ pub struct GuardConfig {
     pub tolerance: f64,
     /// Steps between comparisons; 0 turns the guard off.
     pub every: u64,
+    /// Averages the two losses over about this many comparisons, and takes the gap of the averages.
+    /// Unset, it averages the last two or three gaps, in which a batch of a tiny loss counts in full.
+    pub window: Option<NonZeroU32>,
 }
 
 impl Default for GuardConfig {
@@ -30,6 +35,7 @@ impl Default for GuardConfig {
         Self {
             tolerance: 0.02,
             every: 50,
+            window: None,
         }
     }
 }
@@ -68,6 +74,9 @@ pub struct Comparison {
 pub(crate) struct Guard {
     smoothed_gap: f32,
     level: u8,
+    /// The average of the dense loss over the window.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    dense_loss: Option<f32>,
 }
 
 impl Guard {
@@ -91,7 +100,12 @@ impl Guard {
         if !(gap.is_finite() && dense_loss.is_finite() && dense_loss > 0.0) {
             return None;
         }
-        self.smoothed_gap = SMOOTHING * self.smoothed_gap + (1.0 - SMOOTHING) * gap;
+        let past = config.window.map_or(SMOOTHING, |window| {
+            let newest = 1.0 / window.get() as f32;
+            let earlier = (1.0 - newest) * self.dense_loss.unwrap_or(dense_loss);
+            earlier / *self.dense_loss.insert(earlier + newest * dense_loss)
+        });
+        self.smoothed_gap = past * self.smoothed_gap + (1.0 - past) * gap;
         if self.smoothed_gap <= tolerance {
             self.level = self.level.saturating_sub(1);
         } else if gap > tolerance && can_rise {

@@ -43,6 +43,12 @@ fn nvrtc_version() -> Option<Version> {
     found.then_some(version)
 }
 
+/// The version of NVRTC, such as `13.0`, where there is a driver for it to serve.
+pub fn toolkit_version() -> Option<String> {
+    driver_version()?;
+    Some(nvrtc_version()?.to_string())
+}
+
 /// Whether an event can stand for all work of a context, and a context can wait for one.
 pub fn has_context_events() -> bool {
     driver_version() >= Some(CONTEXT_EVENTS_SINCE)

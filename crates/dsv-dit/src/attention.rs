@@ -61,9 +61,12 @@ pub(crate) struct Projections {
 }
 
 impl Projections {
-    pub fn new(config: &DitConfig, device: &Device) -> Self {
+    /// Attention `to_caption` has too few keys for FP8 to pay.
+    pub fn new(config: &DitConfig, to_caption: bool, device: &Device) -> Self {
         let width = config.width();
-        let [to_q, to_k, to_v, to_out] = std::array::from_fn(|_| Linear::new(width, width, device));
+        let layer = |fp8| Linear::new(width, width, device).with_fp8(fp8);
+        let [to_q, to_out] = [config.fp8; 2].map(layer);
+        let [to_k, to_v] = [config.fp8 && !to_caption; 2].map(layer);
         let [norm_q, norm_k] = std::array::from_fn(|_| HeadNorm::new(width, config.heads, device));
         Self {
             to_q,

@@ -23,10 +23,10 @@ impl Block {
     pub(crate) fn new(index: usize, config: &DitConfig, device: &Device) -> Self {
         let width = config.width();
         Self {
-            attn1: Projections::new(config, device),
+            attn1: Projections::new(config, false, device),
             norm2: LayerNorm::new(width, device),
-            attn2: Projections::new(config, device),
-            ffn: Mlp::new([width, config.ffn_dim, width], device),
+            attn2: Projections::new(config, true, device),
+            ffn: Mlp::new([width, config.ffn_dim, width], device).with_fp8(config.fp8),
             scale_shift_table: parameter([1, 6, width], device),
             index,
         }

@@ -54,6 +54,8 @@ pub struct DitConfig {
     /// Whether random weights make self-attention start out on neighbouring tokens, which a run of a
     /// few hundred steps has no time to learn.
     pub local_init: bool,
+    /// Whether the blocks multiply the video's tokens in FP8, on a device that can.
+    pub fp8: bool,
 }
 
 impl DitConfig {
@@ -76,6 +78,7 @@ impl DitConfig {
             channels,
             text_dim,
             local_init: preset == Preset::Tiny,
+            fp8: false,
         }
     }
 

@@ -14,6 +14,7 @@ pub(crate) struct Linear {
     /// `[inputs, outputs]`
     weight: Param<Tensor<2>>,
     bias: Param<Tensor<1>>,
+    fp8: bool,
 }
 
 impl Linear {
@@ -21,7 +22,12 @@ impl Linear {
         Self {
             weight: parameter([inputs, outputs], device),
             bias: parameter([outputs], device),
+            fp8: false,
         }
+    }
+
+    pub fn with_fp8(self, fp8: bool) -> Self {
+        Self { fp8, ..self }
     }
 
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
@@ -32,7 +38,17 @@ impl Linear {
 
 /// Several layers of one shape on one input.
 pub(crate) fn project<const N: usize>(x: Tensor<3>, layers: [&Linear; N]) -> [Projected; N] {
-    dsv_layers::project(x, layers.map(|it| (it.weight.val(), it.bias.val())))
+    let merged = || layers.map(|it| (it.weight.val(), it.bias.val()));
+    if layers[0].fp8 {
+        return dsv_layers::project_fp8(x, merged());
+    } else if layers.iter().any(|it| it.weight.adapter().is_none()) {
+        return dsv_layers::project(x, merged());
+    }
+    layers.map(|Linear { weight, bias, .. }| {
+        let adapter = weight.adapter().expect("all have one");
+        let factors = [adapter.a.val(), adapter.b.val()];
+        dsv_layers::project_adapted(x.clone(), (weight.base(), bias.val()), factors, adapter.scale)
+    })
 }
 
 /// The norm of queries or keys. It spans all heads, as in Wan.
@@ -92,6 +108,13 @@ impl Mlp {
         Self {
             linear_1: Linear::new(inputs, hidden, device),
             linear_2: Linear::new(hidden, outputs, device),
+        }
+    }
+
+    pub fn with_fp8(self, fp8: bool) -> Self {
+        Self {
+            linear_1: self.linear_1.with_fp8(fp8),
+            linear_2: self.linear_2.with_fp8(fp8),
         }
     }
 

@@ -18,6 +18,9 @@ const TENSOR_CORE_ROWS: (DType, usize) = (DType::BF16, 16);
 /// Wider key rows would not fit in registers.
 const TENSOR_CORE_COLUMNS: usize = 128;
 
+/// The most scores that [`critical_keys`] stores at a time.
+const CRITICAL_SCORES: usize = 1 << 26;
+
 /// A sequence in short: one row for each run of neighbouring tokens.
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -91,7 +94,7 @@ impl Summary {
     /// should be a small sample.
     pub fn scores(&self, q: &Tensor<4>, pool: usize, unit: Unit) -> Result<Tensor<4>, Error> {
         let [batch, heads, ..] = q.dims();
-        let (q, k, scoring) = prepare(&Summary::means(q, 1)?, self, pool, unit, F32_ROWS)?;
+        let (q, k, scoring) = prepare(&Summary::means(q, 1)?, self, pool, unit)?;
         let shape = [batch, heads, scoring.lines(), scoring.units()];
         Error::at_most("the number of masses", shape.iter().product(), INDEX_LIMIT)?;
         Ok(Tensor::<1>::from_dispatch(<Dispatch as Kernels>::scores(q, k, scoring)).reshape(shape))
@@ -146,21 +149,8 @@ pub fn select_including(
     }
     let sizes = [batch, heads, queries.tokens, keys.tokens];
     bitmap_words(pattern, sizes)?;
-    let in_bf16 = [queries, keys].iter().all(|it| {
-        KernelPath::for_tensors(&it.rows.device(), it.rows.dtype()).dtype() == DType::BF16
-    });
-    let form = if in_bf16 && queries.rows.dims()[3] <= TENSOR_CORE_COLUMNS {
-        TENSOR_CORE_ROWS
-    } else {
-        F32_ROWS
-    };
-    let (q, k, scoring) = prepare(
-        queries,
-        keys,
-        pattern.group() / queries.run,
-        pattern.unit(),
-        form,
-    )?;
+    let proxies = pattern.group() / queries.run;
+    let (q, k, scoring) = prepare(queries, keys, proxies, pattern.unit())?;
     let counts: Vec<usize> = budgets
         .iter()
         .map(|&budget| pattern.units_within(budget, keys.tokens))
@@ -218,15 +208,18 @@ pub fn critical_keys(q: &Tensor<4>, k: &Tensor<4>, mass: f32) -> Result<Tensor<3
         )));
     }
     let [batch, heads, queries, _] = q.dims();
-    let (q, k, scoring) = prepare(
-        &Summary::means(q, 1)?,
-        &Summary::means(k, 1)?,
-        1,
-        Unit::Key,
-        F32_ROWS,
-    )?;
-    let counts = <Dispatch as Kernels>::critical(q, k, mass, scoring);
-    Ok(Tensor::<1>::from_dispatch(counts).reshape([batch, heads, queries]))
+    let keys = Summary::means(k, 1)?;
+    let count = |q: Tensor<4>| {
+        let (queries, keys, scoring) = prepare(&Summary::means(&q, 1)?, &keys, 1, Unit::Key)?;
+        let counts = <Dispatch as Kernels>::critical(queries, keys, mass, scoring);
+        Ok(Tensor::<1>::from_dispatch(counts).reshape([batch, heads, q.dims()[2]]))
+    };
+    let at_once = (CRITICAL_SCORES / (batch * heads * keys.tokens).max(1)).max(1);
+    if queries <= at_once {
+        return count(q.clone());
+    }
+    let parts = q.clone().split(at_once, 2).into_iter().map(count);
+    Ok(Tensor::cat(parts.collect::<Result<_, Error>>()?, 2))
 }
 
 fn prepare(
@@ -234,7 +227,6 @@ fn prepare(
     keys: &Summary,
     proxies: usize,
     unit: Unit,
-    (dtype, multiple): (DType, usize),
 ) -> Result<(DispatchTensor, DispatchTensor, Scoring), Error> {
     let [batch, heads, query_rows, rank] = queries.rows.dims();
     let key_rows = keys.rows.dims()[2];
@@ -258,6 +250,13 @@ fn prepare(
         )));
     }
     Error::at_most("the number of columns", rank, HEAD_DIM_LIMIT)?;
+    let in_bf16 = [queries, keys].iter().all(|it| {
+        KernelPath::for_tensors(&it.rows.device(), it.rows.dtype()).dtype() == DType::BF16
+    });
+    let (dtype, multiple) = match in_bf16 && rank <= TENSOR_CORE_COLUMNS {
+        true => TENSOR_CORE_ROWS,
+        false => F32_ROWS,
+    };
     let scoring = Scoring {
         heads: batch * heads,
         query_rows,

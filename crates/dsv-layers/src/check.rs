@@ -59,6 +59,9 @@ fn stays_bounded(device: &Device) -> Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Linear,
+    /// Two layers, on values that FP8 holds exactly.
+    Fp8,
+    Adapted,
     LayerNorm {
         shared: bool,
     },
@@ -98,6 +101,8 @@ impl fmt::Display for Case {
 fn cases(shape: [usize; 4]) -> impl Iterator<Item = Case> {
     let kinds = [
         Kind::Linear,
+        Kind::Fp8,
+        Kind::Adapted,
         Kind::LayerNorm { shared: false },
         Kind::LayerNorm { shared: true },
         Kind::HeadNorm { rotated: true },
@@ -122,6 +127,8 @@ struct Inputs<'a> {
     device: &'a Device,
     /// What the values are rounded to, and what activations are stored as.
     dtypes: [DType; 2],
+    /// Whether values keep only their three highest bits.
+    coarse: bool,
     leaves: Vec<Tensor<4>>,
 }
 
@@ -129,10 +136,9 @@ impl Inputs<'_> {
     fn random(&self, shape: [usize; 4], scale: f32, dtype: DType) -> Tensor<4> {
         let key = Key::new(self.leaves.len() as u64, "layer check");
         let values = normals(key, shape.iter().product(), scale);
-        let values = rounded(
-            values.iter().map(|x| x + scale / 4.0).collect(),
-            self.dtypes[0],
-        );
+        let kept = if self.coarse { !0 << 21 } else { !0 };
+        let shifted = |x: &f32| f32::from_bits((x + scale / 4.0).to_bits() & kept);
+        let values = rounded(values.iter().map(shifted).collect(), self.dtypes[0]);
         upload(&values, shape, self.device, dtype)
     }
 
@@ -160,7 +166,10 @@ impl Inputs<'_> {
                 self.parameter([outputs]),
             )
         };
-        ops::project(x, [(); N].map(layer))
+        match [(); N].map(layer) {
+            layers if self.coarse => ops::project_fp8(x, layers),
+            layers => ops::project(x, layers),
+        }
     }
 
     /// `x` itself with a bias, through a product that rounds nothing.
@@ -182,6 +191,17 @@ impl Case {
             Kind::Linear => {
                 let [y] = inputs.project(x, 44);
                 y.finish().unsqueeze()
+            }
+            Kind::Adapted => {
+                let size = (width as f32).sqrt().recip();
+                let weight = inputs.random([1, 1, width, 48], size, inputs.dtypes[1]);
+                let layer = (weight.reshape([width, 48]).autodiff(), inputs.parameter([48]));
+                let factors = [inputs.leaf([width, 8], size, DType::F32), inputs.parameter([8, 48])];
+                ops::project_adapted(x, layer, factors, 0.25).finish().unsqueeze()
+            }
+            Kind::Fp8 => {
+                let both = inputs.project::<2>(x, 80).map(Projected::finish);
+                Tensor::cat(both.into(), 2).unsqueeze()
             }
             Kind::LayerNorm { shared } => {
                 let row = [if shared { 1 } else { batch }, 1, width];
@@ -270,6 +290,7 @@ impl Case {
         let inputs = Inputs {
             device,
             dtypes,
+            coarse: self.kind == Kind::Fp8,
             leaves: Vec::new(),
         };
         let results = match self.kind {
@@ -284,8 +305,8 @@ impl Case {
     fn check(&self, device: &Device, dtype: DType) -> Verdict {
         let bound = match (dtype, self.kind) {
             // Each rounding to bf16 may cost 1 in 256.
-            (DType::BF16, Kind::FeedForward | Kind::Projections) => 1.6e-2,
-            (DType::BF16, Kind::Linear) => 8e-3,
+            (DType::BF16, Kind::FeedForward | Kind::Projections | Kind::Adapted) => 1.6e-2,
+            (DType::BF16, Kind::Linear | Kind::Fp8) => 8e-3,
             // Five iterations magnify the roundings of the first ones.
             (DType::BF16, Kind::Muon { .. }) => 6e-2,
             (DType::BF16, _) => 4e-3,
@@ -348,10 +369,11 @@ mod tests {
                 case.run(device, [DType::BF16; 2]).unwrap();
             }
         };
-        let Some(kernels) = crate::fake_cuda::assemble(&[(80, "sm_80", 163)], launch) else {
+        let cards = [(80, "sm_80", 163), (89, "sm_89", 99)];
+        let Some(kernels) = crate::fake_cuda::assemble(&cards, launch) else {
             return;
         };
-        assert!(kernels.len() > 20);
+        assert!(kernels.len() > 20 && kernels.iter().any(|it| it.name.starts_with("write_codes")));
         for kernel in kernels {
             assert!(
                 kernel.report.contains(" 0 bytes spill stores"),

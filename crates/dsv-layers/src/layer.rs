@@ -14,6 +14,10 @@ pub const GELU_CUBIC: f32 = GELU_LINEAR * 0.044_715;
 pub enum Layer {
     /// `x` and one to three weights, with an output for each.
     Linear,
+    /// The same in FP8. Unless it is `tracked`, it keeps nothing for a backward pass.
+    Fp8Linear { tracked: bool },
+    /// `x`, a weight that does not train, and two thin matrices whose product times `scale` adds to it.
+    Adapted { scale: f32 },
     /// `[batch, rows, width]`, with an output for each row.
     Unbind,
     /// `x`, the scale, the shift. With `residual`, `x` is a second output.

@@ -4,9 +4,10 @@ use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Tensor};
 use dsv_compute::INDEX_LIMIT;
 
+use crate::gpu::fp8::ROW_MULTIPLE;
 use crate::layer::Layer;
 use crate::node::apply;
-use crate::path::{fused, on_gpu};
+use crate::path::{fused, has_fp8, on_gpu};
 use crate::plain;
 use crate::rotation::Rotation;
 
@@ -84,15 +85,67 @@ pub fn project<const N: usize>(
     x: Tensor<3>,
     layers: [(Tensor<2>, Tensor<1>); N],
 ) -> [Projected; N] {
+    project_as(Layer::Linear, x, layers)
+}
+
+/// [`project`] with its products in FP8, if `x` is bf16, the device [has FP8](has_fp8) and both
+/// widths are multiples of 16. Each matrix has one scale; gradients are E5M2, and the rest E4M3.
+pub fn project_fp8<const N: usize>(
+    x: Tensor<3>,
+    layers: [(Tensor<2>, Tensor<1>); N],
+) -> [Projected; N] {
+    let widths = layers[0].0.dims();
+    let fits = widths.iter().all(|it| it.is_multiple_of(ROW_MULTIPLE));
+    if !(fits && x.dtype() == DType::BF16 && has_fp8(&x.device())) {
+        return project(x, layers);
+    }
+    let tracked = x.is_tracked() || layers.iter().any(|(weight, _)| weight.is_tracked());
+    project_as(Layer::Fp8Linear { tracked }, x, layers)
+}
+
+/// [`project`] for one layer whose weight has `scale · a · b` added to it, as in LoRA. The factors
+/// are `[inputs, rank]` and `[rank, outputs]`.
+pub fn project_adapted(
+    x: Tensor<3>,
+    (weight, bias): (Tensor<2>, Tensor<1>),
+    [a, b]: [Tensor<2>; 2],
+    scale: f64,
+) -> Projected {
+    let ([.., inputs], [outputs], [_, rank]) = (x.dims(), bias.dims(), a.dims());
+    let expected = [[inputs, outputs], [inputs, rank], [rank, outputs]];
+    assert_eq!([&weight, &a, &b].map(Tensor::dims), expected, "a layer's shapes");
+    let frozen = !weight.is_tracked() && weight.dtype() == x.dtype();
+    if !(frozen && inputs.is_multiple_of(4) && multiplies(&x, outputs)) {
+        let merged = weight.cast(a.dtype()) + a.matmul(b).mul_scalar(scale);
+        let [y] = project(x, [(merged, bias)]);
+        return y;
+    }
+    let inputs = vec![x.into_dispatch(), weight.into_dispatch(), parameter(a), parameter(b)];
+    let scale = scale as f32;
+    let [product] = apply(Layer::Adapted { scale }, inputs);
+    let bias = Some(bias);
+    Projected { product, bias }
+}
+
+/// Whether the fused layers take the product of `x` to so many `outputs`.
+fn multiplies(x: &Tensor<3>, outputs: usize) -> bool {
+    let [batch, tokens, _] = x.dims();
+    on_gpu(x) && fused(x, outputs) && (batch * tokens * outputs) as u64 / 4 <= INDEX_LIMIT / 2
+}
+
+fn project_as<const N: usize>(
+    layer: Layer,
+    x: Tensor<3>,
+    layers: [(Tensor<2>, Tensor<1>); N],
+) -> [Projected; N] {
     const { assert!(1 <= N && N <= 3) };
-    let [batch, tokens, inputs] = x.dims();
+    let [.., inputs] = x.dims();
     let [outputs] = layers[0].1.dims();
     for (weight, bias) in &layers {
         let expected = ([inputs, outputs], [outputs]);
         assert_eq!((weight.dims(), bias.dims()), expected, "a layer's shapes");
     }
-    let quads = (batch * tokens * outputs) as u64 / 4;
-    if !(on_gpu(&x) && fused(&x, outputs)) || quads > INDEX_LIMIT / 2 {
+    if !multiplies(&x, outputs) {
         return layers.map(|(weight, bias)| plain::linear(x.clone(), weight, bias).into());
     }
     let rounded = layers.iter().all(|(weight, _)| weight.dtype() == x.dtype());
@@ -103,7 +156,7 @@ pub fn project<const N: usize>(
         bias
     });
     let mut biases = biases.into_iter();
-    apply(Layer::Linear, inputs).map(|product| Projected {
+    apply(layer, inputs).map(|product| Projected {
         product,
         bias: biases.next(),
     })

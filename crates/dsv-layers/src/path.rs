@@ -3,6 +3,7 @@
 use std::fmt;
 
 use burn::tensor::{DType, Device, Tensor};
+use cubecl::ir::{ElemType, FloatKind};
 use dsv_compute::{INDEX_LIMIT, cube_device};
 
 use crate::gpu::has_cublaslt;
@@ -41,6 +42,15 @@ impl fmt::Display for LayerPath {
             Self::CublasLt => "fused kernels and cuBLASLt",
         })
     }
+}
+
+/// Whether `device` multiplies in FP8, as NVIDIA's cards do from Ada and Hopper on.
+pub fn has_fp8(device: &Device) -> bool {
+    let e4m3 = ElemType::Float(FloatKind::E4M3);
+    cube_device(device).is_some_and(|cube| {
+        let client = cube.client();
+        has_cublaslt(&cube) && client.features().matmul.mma.iter().any(|it| it.a_type == e4m3)
+    })
 }
 
 pub fn on_gpu<const D: usize>(x: &Tensor<D>) -> bool {

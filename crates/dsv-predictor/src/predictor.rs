@@ -212,7 +212,7 @@ pub fn pooled(q: &Tensor<4>, k: &Tensor<4>, pattern: Pattern) -> Result<[Summary
 }
 
 /// A model in bf16 is scored in bf16 too, which takes the selection to the tensor cores.
-fn scoring_type(q: &Tensor<4>) -> DType {
+pub(crate) fn scoring_type(q: &Tensor<4>) -> DType {
     if q.dtype() == DType::BF16 {
         DType::BF16
     } else {

@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 use dsv_kernels::{Density, Error, Summary};
 use serde::{Deserialize, Serialize};
 
+use crate::predictor::scoring_type;
 use crate::sample::rows_at;
 use crate::shards::count_critical_keys;
 use crate::{OneRank, PredictorLoss, Sample, Shards};
@@ -55,7 +56,7 @@ impl Observation {
     ) -> Result<Self, Error> {
         let scores = match summaries {
             Some([queries, keys]) => {
-                let rows = sample.rows(&queries, shards)?;
+                let rows = sample.rows(&queries, shards)?.cast(scoring_type(k));
                 let each = rows.dims()[2] / sample.groups.len();
                 let keys = shards.join_summaries(keys)?;
                 keys.scores(&rows, each, sample.pattern.unit())?

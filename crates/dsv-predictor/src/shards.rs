@@ -92,6 +92,11 @@ pub(crate) fn rows_of(
     shards.sum(picked * own)
 }
 
+/// Sampled queries as they came. In bf16 they meet their keys on the tensor cores.
+fn in_type_of(k: &Tensor<4>, queries: &Tensor<4>) -> Tensor<4> {
+    queries.clone().cast(k.dtype())
+}
+
 /// The true attention on each unit of the whole sequence, averaged over each `pool` of `queries`,
 /// which every rank has. `pool` is a power of two that divides them.
 pub(crate) fn mean_attention(
@@ -102,6 +107,7 @@ pub(crate) fn mean_attention(
     shards: &dyn Shards,
 ) -> Result<Tensor<4>, Error> {
     let [batch, heads, count, _] = queries.dims();
+    let queries = &in_type_of(k, queries);
     if shards.ranks() == 1 {
         // No query needs a weight of its own, so the kernel does most of the averaging.
         let fused = pool.min(MAX_PROXIES);
@@ -130,7 +136,7 @@ pub(crate) fn own_share(
     k: &Tensor<4>,
     shards: &dyn Shards,
 ) -> Result<Tensor<4>, Error> {
-    let attended = forward(queries.clone().cast(k.dtype()), k.clone(), k.clone(), None)?;
+    let attended = forward(in_type_of(k, queries), k.clone(), k.clone(), None)?;
     let own: Tensor<4> = attended.log_sum_exp.unsqueeze_dim(3);
     let all = Tensor::cat(shards.each(own.clone())?, 3);
     let largest = all.clone().max_dim(3);
@@ -148,6 +154,7 @@ pub(crate) fn count_critical_keys(
     shards: &dyn Shards,
 ) -> Result<Tensor<3>, Error> {
     const BINS: usize = 256;
+    let queries = &in_type_of(k, queries);
     if shards.ranks() == 1 {
         return critical_keys(queries, k, mass);
     }

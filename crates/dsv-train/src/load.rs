@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 use dsv_attention::SparseAttention;
 use dsv_comm::Context;
 use dsv_dit::{BlockModel, Parameters};
-use dsv_layers::LayerPath;
+use dsv_layers::{LayerPath, has_fp8};
 use dsv_pipeline::{Adapter, Encoders, Pipeline, ShardedModel, Storage, WeightSharding};
 use dsv_planner::Work;
 
@@ -56,8 +56,13 @@ impl Loading<'_> {
         } = self;
         let dit = config.dit();
         let device = &compute.device;
+        let fp8 = match (dit.fp8, has_fp8(device)) {
+            (false, _) => "",
+            (true, true) => ", in FP8",
+            (true, false) => ", not in FP8, which needs an Ada or Hopper GPU or later",
+        };
         report(Event::Note(format!(
-            "device {compute}, kernel path: {}; layers: {}",
+            "device {compute}, kernel path: {}; layers: {}{fp8}",
             dsv_attention::kernel_path(device),
             LayerPath::of(device)
         )));

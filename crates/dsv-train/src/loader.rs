@@ -1,4 +1,4 @@
-//! Makes batches on a thread of their own, while the device works on the one before.
+//! Makes batches on threads of their own, while the device works on earlier ones.
 
 use std::ops::RangeInclusive;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -13,9 +13,13 @@ use crate::Error;
 use crate::batch::{HostBatch, Shuffle, WholeBatch};
 use crate::config::Config;
 
-/// Yields one replica's share of each step's batches, in order. The thread ends when this is dropped.
+/// Threads that make batches in turn. A long clip takes one of them longer than its sparse step.
+const WORKERS: usize = 3;
+
+/// Yields one replica's share of each step's batches, in order. The threads end when this is dropped.
 pub(crate) struct Loader {
-    receiver: Receiver<Result<HostBatch, Error>>,
+    /// The worker whose turn it is comes first.
+    workers: [Receiver<Result<HostBatch, Error>>; WORKERS],
     uploaded: Option<Result<WholeBatch, Error>>,
 }
 
@@ -28,23 +32,29 @@ impl Loader {
         (replica, device): (usize, Device),
         steps: RangeInclusive<u64>,
     ) -> Self {
-        // One batch waits here and one in the thread, however many a step has.
-        let (sender, receiver) = sync_channel(1);
-        scope.spawn(move || {
-            let mut shuffle = Shuffle::default();
-            for step in steps {
-                let draws = shuffle.draws(examples, step, config);
-                let batches = draws.chunks(config.train.batch);
-                for draws in batches.skip(replica).step_by(config.parallel.replicas) {
-                    let batch = HostBatch::new(draws, encoders).map(|it| it.pinned(&device));
-                    if sender.send(batch).is_err() {
-                        return;
+        let spawn = |worker| {
+            // Each thread holds one batch, however many a step has.
+            let (sender, receiver) = sync_channel(0);
+            let (steps, device) = (steps.clone(), device.clone());
+            scope.spawn(move || {
+                let mut shuffle = Shuffle::default();
+                let mut turns = (0..WORKERS).cycle();
+                for step in steps {
+                    let draws = shuffle.draws(examples, step, config);
+                    let batches = draws.chunks(config.train.batch);
+                    let own = batches.skip(replica).step_by(config.parallel.replicas);
+                    for draws in own.filter(|_| turns.next() == Some(worker)) {
+                        let batch = HostBatch::new(draws, encoders).map(|it| it.pinned(&device));
+                        if sender.send(batch).is_err() {
+                            return;
+                        }
                     }
                 }
-            }
-        });
+            });
+            receiver
+        };
         Self {
-            receiver,
+            workers: std::array::from_fn(spawn),
             uploaded: None,
         }
     }
@@ -52,15 +62,17 @@ impl Loader {
     /// Uploads the next batch if it is ready. Call it while the device still has work queued.
     pub fn prefetch(&mut self, pipeline: &Pipeline<impl BlockModel>) {
         if self.uploaded.is_none() {
-            let ready = self.receiver.try_recv().ok();
+            let ready = self.workers[0].try_recv().ok();
             self.uploaded = ready.map(|batch| Ok(batch?.upload(pipeline)));
         }
     }
 
     pub fn next(&mut self, pipeline: &Pipeline<impl BlockModel>) -> Result<WholeBatch, Error> {
-        self.uploaded.take().unwrap_or_else(|| {
-            let batch = self.receiver.recv().expect("the thread outlasts its steps");
+        let batch = self.uploaded.take().unwrap_or_else(|| {
+            let batch = self.workers[0].recv().expect("a thread outlasts its steps");
             Ok(batch?.upload(pipeline))
-        })
+        });
+        self.workers.rotate_left(1);
+        batch
     }
 }

@@ -5,6 +5,7 @@ mod check;
 mod commands;
 mod console;
 mod evaluation;
+mod kernel_cache;
 mod logging;
 mod out_of_memory;
 mod ranks;
@@ -15,6 +16,10 @@ use std::process::ExitCode;
 use std::sync::Once;
 
 use clap::Parser;
+
+/// A short step is bound by the host, much of whose time goes to small allocations.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let unset = |name| std::env::var_os(name).is_none();
@@ -30,6 +35,7 @@ fn main() -> ExitCode {
     let level = cli.log_level();
     logging::install(level);
     out_of_memory::install();
+    kernel_cache::install();
     commands::run(cli.command, level).unwrap_or_else(|error| fail(&error))
 }
 

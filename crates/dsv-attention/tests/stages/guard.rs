@@ -1,5 +1,7 @@
 //! Guards against a guard that sleeps, overreacts, or forgets on a resume.
 
+use std::num::NonZeroU32;
+
 use burn::tensor::TensorData;
 use dsv_attention::{
     AttentionConfig, Budget, Comparison, Density, Mode, Snapshot, SparseAttention, StepReport,
@@ -88,6 +90,26 @@ fn spoiled_predictors_are_noticed_and_the_run_recovers() {
     let settled = |it: &Comparison| it.boost == 1.0 && it.smoothed_gap < 0.3;
     assert!(later.iter().rev().take(5).all(settled), "{later:?}");
     assert!((mean_budget(&attention) - 0.25).abs() < 1e-5);
+}
+
+#[test]
+fn a_window_weighs_each_batch_by_its_loss() {
+    let boost_after = |window, losses: &[[f32; 2]]| {
+        let mut attention = guarded(|config| config.guard.window = NonZeroU32::new(window));
+        train(&mut attention, 0..1);
+        let compare = |&[sparse, dense]: &[f32; 2]| {
+            attention.compare(sparse, dense);
+            attention.end_step().unwrap().comparison.unwrap()
+        };
+        losses.iter().map(compare).collect::<Vec<_>>().pop().unwrap()
+    };
+    // An easy batch is a fifth off, which adds 0.02 to a loss of about 1.
+    let easy = [[1.0, 1.0], [0.12, 0.1]];
+    assert!(boost_after(0, &easy).boost > 1.0);
+    let weighed = boost_after(8, &easy);
+    assert_eq!(weighed.boost, 1.0);
+    assert!((weighed.smoothed_gap - 0.02 / 7.1).abs() < 1e-6);
+    assert!(boost_after(8, &[[1.1, 1.0]; 2]).boost > 1.0);
 }
 
 #[test]

@@ -136,7 +136,7 @@ impl Case {
         self.check_selection(&q, &k, device, path.dtype())?;
         match self.scores {
             Scores::NotFinite => Ok("exact in finite lines, and whole in all".into()),
-            _ => self.check_profile(&q, &k, device),
+            _ => self.check_profile(&q, &k, device, path.dtype()),
         }
     }
 
@@ -298,9 +298,9 @@ impl Case {
     }
 
     /// Takes the same rows as plain queries and keys.
-    fn check_profile(&self, q: &[f32], k: &[f32], device: &Device) -> Verdict {
+    fn check_profile(&self, q: &[f32], k: &[f32], device: &Device, dtype: DType) -> Verdict {
         const MASS: f64 = 0.9;
-        let (queries, keys) = (self.upload(q, device), self.upload(k, device));
+        let [queries, keys] = [q, k].map(|rows| self.upload(rows, device).cast(dtype));
         let by_key = Case {
             keys: keys.dims()[2],
             runs: [self.runs[0], 1],

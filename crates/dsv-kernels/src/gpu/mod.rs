@@ -111,10 +111,13 @@ impl Kernels for CubeBackend {
     }
 
     fn scores(queries: CubeTensor, keys: CubeTensor, scoring: Scoring) -> CubeTensor {
-        scoring::Scorer::scores(queries, keys, scoring)
+        match keys.dtype {
+            DType::BF16 => cuda::scores_on_tensor_cores(queries, keys, scoring),
+            _ => scoring::Scorer::scores(queries, keys, scoring),
+        }
     }
 
     fn critical(queries: CubeTensor, keys: CubeTensor, mass: f32, scoring: Scoring) -> CubeTensor {
-        scoring::Scorer::new(queries, keys, scoring).critical(mass)
+        scoring::critical(&Self::scores(queries, keys, scoring), scoring.units(), mass)
     }
 }

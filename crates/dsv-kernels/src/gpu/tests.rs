@@ -43,10 +43,12 @@ fn launch_all(device: &Device) {
         let pattern = Pattern::new(group, unit).unwrap().with_tail(true);
         launch(device, path, head_dim, pattern);
     }
-    let x = Tensor::<4>::zeros([1, 1, 256, 16], (device, DType::F32));
-    let mass = attention_mass(&x, &x, 8, Unit::Tile128).unwrap();
-    mass.try_into_data().unwrap();
-    critical_keys(&x, &x, 0.9).unwrap().try_into_data().unwrap();
+    for (dtype, head_dim) in [(DType::F32, 16), (DType::BF16, 128)] {
+        let x = Tensor::<4>::zeros([1, 1, 256, head_dim], (device, dtype));
+        let mass = attention_mass(&x, &x, 8, Unit::Tile128).unwrap();
+        mass.try_into_data().unwrap();
+        critical_keys(&x, &x, 0.9).unwrap().try_into_data().unwrap();
+    }
 }
 
 fn is_slow(kernel: &Assembled) -> bool {

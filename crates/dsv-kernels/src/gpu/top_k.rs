@@ -40,9 +40,9 @@ fn threshold(
     let mut found = Shared::<[u32]>::new_slice(2usize);
     let mut prefix = 0u32;
     let mut missing = wanted;
-    #[unroll]
     for byte in 0..4u32 {
-        let (shift, known) = comptime!((24 - 8 * byte, !(u32::MAX >> (8 * byte))));
+        let shift = 24 - 8 * byte;
+        let known = !(0xFFFF_FFFFu32 >> (8 * byte));
         // Each unit owns one digit, in descending order.
         let digit = 255 - UNIT_POS;
         histogram[digit as usize].store(0u32);

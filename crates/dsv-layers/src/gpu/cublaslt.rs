@@ -19,6 +19,7 @@ use cudarc::cublaslt::sys::{
 };
 use dsv_compute::launch::empty;
 
+use super::fp8::Format;
 use super::product::Product;
 use super::stream::{Call, Failure, SideStream};
 
@@ -91,6 +92,8 @@ struct Shapes {
     matrices: [([usize; 2], DType); 3],
     batch: usize,
     transposed: [bool; 2],
+    /// Of the matrices that are FP8.
+    formats: [Option<Format>; 3],
 }
 
 #[derive(Clone, Copy)]
@@ -128,7 +131,9 @@ impl Library {
             Some(batch) => empty(a, [batch, rows, columns], product.result),
             None => empty(a, [rows, columns], product.result),
         };
+        let [a_format, b_format] = [0, 1].map(|at| product.fp8.map(|both| both[at].0));
         let shapes = Shapes {
+            formats: [b_format, a_format, None],
             matrices: [b, a, &out].map(|x| (sides(x), x.dtype)),
             batch: batch.unwrap_or(1),
             transposed: [flip_b, flip_a],
@@ -145,7 +150,9 @@ impl Library {
         };
         let (addend, factor) = product.addend.unwrap_or((&out, 0.0));
         let factors = [product.scale, factor];
-        let call = Call::new(&[b, a, addend, &out], move |stream, addresses| {
+        let mut tensors = vec![b, a, addend, &out];
+        tensors.extend(product.fp8.iter().flatten().rev().map(|it| it.1));
+        let call = Call::new(&tensors, move |stream, addresses| {
             Ok(plan.enqueue(addresses, factors, stream.cu_stream().cast())?)
         });
         Ok(Some((call, out)))
@@ -160,10 +167,13 @@ fn sides(x: &CubeTensor) -> [usize; 2] {
 /// Of `batch` row-major matrices that lie end to end.
 fn layout(
     ([rows, columns], dtype): ([usize; 2], DType),
+    format: Option<Format>,
     batch: usize,
 ) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
-    let element = match dtype {
-        DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+    let element = match (format, dtype) {
+        (Some(Format::E4M3), _) => sys::cudaDataType::CUDA_R_8F_E4M3,
+        (Some(Format::E5M2), _) => sys::cudaDataType::CUDA_R_8F_E5M2,
+        (_, DType::BF16) => sys::cudaDataType::CUDA_R_16BF,
         _ => sys::cudaDataType::CUDA_R_32F,
     };
     let layout =
@@ -214,7 +224,12 @@ impl Plan {
         let [first, second] = shapes.transposed.map(i32::from);
         describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &first)?;
         describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, &second)?;
-        let [b, a, out] = shapes.matrices.map(|matrix| layout(matrix, shapes.batch));
+        if shapes.formats[..2] == [Some(Format::E4M3); 2] {
+            // Forward products may skip the periodic promotion of their sums, as gradients may not.
+            describe(description, Attribute::CUBLASLT_MATMUL_DESC_FAST_ACCUM, &1i8)?;
+        }
+        let [b, a, out] =
+            [0, 1, 2].map(|at| layout(shapes.matrices[at], shapes.formats[at], shapes.batch));
         let layouts @ [b, a, out] = [b?, a?, out?];
 
         let preference = result::create_matmul_pref()?;
@@ -252,8 +267,8 @@ impl Plan {
         }
     }
 
-    /// `addresses` are those of `b`, `a`, the addend and the result. The factors are the product's
-    /// and the addend's.
+    /// `addresses` are those of `b`, `a`, the addend and the result, then of any scales of `b` and
+    /// `a`. The factors are the product's and the addend's.
     fn enqueue(
         &self,
         addresses: &[u64],
@@ -261,6 +276,13 @@ impl Plan {
         stream: sys::cudaStream_t,
     ) -> Result<(), CublasError> {
         let [b, a, addend, out] = [0, 1, 2, 3].map(|at| addresses[at] as *mut c_void);
+        let scales = [
+            Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            Attribute::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+        ];
+        for (name, address) in scales.into_iter().zip(&addresses[4..]) {
+            describe(self.description, name, address)?;
+        }
         // SAFETY: the layouts were made from these tensors' shapes, and the side stream keeps
         // CubeCL off their memory until the product is done.
         unsafe {

@@ -1,19 +1,23 @@
 //! What follows a product `y`: its bias, and then GELU, the residual or the split into heads.
 
 use burn::tensor::DType;
+use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, Quad, buffer, cubes_for, empty, launch, len, view, with_float};
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, len, view, with_float};
+use dsv_compute::ptx::{exp2, reciprocal};
 
 use super::layout::lanes;
 use super::lists::team;
 use super::sums::{strip_sum, totals};
 use crate::layer::{GELU_CUBIC, GELU_LINEAR};
 
-/// In the backward pass, a cube takes this many quads of each token that it visits.
+/// In the backward pass, a cube takes this many vectors of each token that it visits.
 const STRIP: u32 = 32;
 /// Tokens that a cube reads, at least, before another joins in.
 const SHORTEST_SUM: usize = 64;
+/// Fewer cubes fit a multiprocessor than a team assumes. With more of them, the last wave is shorter.
+const TEAMS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
@@ -42,6 +46,8 @@ struct Sizes {
     width: usize,
     #[cube(comptime)]
     head: usize,
+    #[cube(comptime)]
+    cuda: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -93,7 +99,8 @@ impl<'a> Epilogue<'a> {
         let vectors = width / lanes;
         let per_item = len(self.gate) > width;
         let gate_stride = u32::from(per_item) * vectors as u32;
-        SizesLaunch::new(tokens as u32, gate_stride, vectors, vectors / self.heads)
+        let cuda = matches!(self.y.device, CubeDevice::Cuda(_));
+        SizesLaunch::new(tokens as u32, gate_stride, vectors, vectors / self.heads, cuda)
     }
 
     /// Only the residuals read `x`.
@@ -136,21 +143,23 @@ impl<'a> Epilogue<'a> {
             _ => Some(empty(d, shape, d.dtype)),
         };
         let parameters = &[self.gate, self.bias][usize::from(kind != Kind::Gated)..];
-        let strips = (width / 4).div_ceil(STRIP as usize);
-        let cubes = team(&d.client, tokens / SHORTEST_SUM, batch * strips);
+        let lanes = lanes(d, width / self.heads);
+        let strips = (width / lanes).div_ceil(STRIP as usize);
+        let cubes = team(&d.client, tokens / SHORTEST_SUM, (batch * strips).div_ceil(TEAMS));
         let partial = empty(d, [parameters.len() * batch, cubes, width], DType::F32);
         with_float!(F of d, launch!(
             epilogue_gradients::<F>,
             &d.client,
             CubeCount::Static(strips as u32, cubes as u32, batch as u32),
             CUBE,
+            lanes,
             buffer(d),
             buffer(self.y),
             buffer(self.bias),
             buffer(self.gate),
             buffer(dy.as_ref().unwrap_or(d)),
             buffer(&partial),
-            self.sizes(4),
+            self.sizes(lanes),
             kind
         ));
         let mut all = vec![dy.unwrap_or_else(|| view(d, shape))];
@@ -170,13 +179,23 @@ impl Sizes {
     }
 }
 
-/// The factor of `x` in GELU.
+/// The factor of `x` in GELU. On `cuda`, an exact exponential and quotient would take longer than
+/// the memory does.
 #[cube]
-fn gelu_sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+fn gelu_sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] cuda: bool) -> Vector<f32, N> {
     let one = Vector::new(1.0f32);
-    let rate = Vector::new(GELU_LINEAR) + x * x * Vector::new(GELU_CUBIC);
-    // The cap keeps the exponential finite, which WGSL requires.
-    one / (one + min(-x * rate, Vector::new(80.0f32)).exp())
+    let mut y = -x * (Vector::new(GELU_LINEAR) + x * x * Vector::new(GELU_CUBIC));
+    if cuda {
+        #[unroll]
+        for i in 0..x.vector_size() {
+            let power = y.extract(i) * f32::new(std::f32::consts::LOG2_E);
+            y.insert(i, reciprocal(1.0 + exp2(power)));
+        }
+    } else {
+        // The cap keeps the exponential finite, which WGSL requires.
+        y = one / (one + min(y, Vector::new(80.0f32)).exp());
+    }
+    y
 }
 
 #[cube(launch_unchecked)]
@@ -197,7 +216,7 @@ fn epilogue<F: Float, N: Size>(
         let item = row / sizes.tokens as usize;
         let mut value = Vector::<f32, N>::cast_from(y[at]) + bias[column];
         if comptime!(kind == Kind::Gelu) {
-            value *= gelu_sigmoid(value);
+            value *= gelu_sigmoid(value, sizes.cuda);
         }
         if comptime!(kind == Kind::Gated) {
             value *= gate[item * sizes.gate_stride as usize + column];
@@ -216,37 +235,37 @@ fn epilogue<F: Float, N: Size>(
 
 /// `partial` is `[sums, batch, cubes, width]`: for any gate, and then for the bias.
 #[cube(launch_unchecked)]
-fn epilogue_gradients<F: Float>(
-    d: &[Vector<F, Const<4>>],
-    y: &[Vector<F, Const<4>>],
-    bias: &[Quad],
-    gate: &[Quad],
-    dy: &mut [Vector<F, Const<4>>],
-    partial: &mut [Quad],
+fn epilogue_gradients<F: Float, N: Size>(
+    d: &[Vector<F, N>],
+    y: &[Vector<F, N>],
+    bias: &[Vector<f32, N>],
+    gate: &[Vector<f32, N>],
+    dy: &mut [Vector<F, N>],
+    partial: &mut [Vector<f32, N>],
     sizes: &Sizes,
     #[comptime] kind: Kind,
 ) {
     let item = CUBE_POS_Z as usize;
     let at_once = comptime!(CUBE / STRIP);
     let column = (CUBE_POS_X * STRIP + UNIT_POS % STRIP) as usize;
-    let mut bias_sum = Quad::new(0.0f32);
-    let mut gate_sum = Quad::new(0.0f32);
+    let mut bias_sum = Vector::<f32, N>::new(0.0f32);
+    let mut gate_sum = Vector::<f32, N>::new(0.0f32);
     if column < sizes.width {
         let own_bias = bias[column];
         let own_gate = gate[item * sizes.gate_stride as usize + column];
         let first = CUBE_POS_Y * at_once + UNIT_POS / STRIP;
         for token in range_stepped(first, sizes.tokens, CUBE_COUNT_Y * at_once) {
             let at = (item * sizes.tokens as usize + token as usize) * sizes.width + column;
-            let mut gradient = Quad::cast_from(d[sizes.by_head(item, token as usize, column)]);
+            let mut gradient = Vector::<f32, N>::cast_from(d[sizes.by_head(item, token as usize, column)]);
             if comptime!(kind == Kind::Gated) {
-                gate_sum += gradient * (Quad::cast_from(y[at]) + own_bias);
+                gate_sum += gradient * (Vector::<f32, N>::cast_from(y[at]) + own_bias);
                 gradient *= own_gate;
             }
             if comptime!(kind == Kind::Gelu) {
-                let x = Quad::cast_from(y[at]) + own_bias;
-                let sigmoid = gelu_sigmoid(x);
-                let rate = Quad::new(GELU_LINEAR) + x * x * Quad::new(3.0f32 * GELU_CUBIC);
-                gradient *= sigmoid + x * sigmoid * (Quad::new(1.0f32) - sigmoid) * rate;
+                let x = Vector::<f32, N>::cast_from(y[at]) + own_bias;
+                let sigmoid = gelu_sigmoid(x, sizes.cuda);
+                let rate = Vector::<f32, N>::new(GELU_LINEAR) + x * x * Vector::<f32, N>::new(3.0f32 * GELU_CUBIC);
+                gradient *= sigmoid + x * sigmoid * (Vector::<f32, N>::new(1.0f32) - sigmoid) * rate;
             }
             if comptime!(kind != Kind::Add) {
                 dy[at] = Vector::cast_from(gradient);

@@ -9,7 +9,7 @@ use super::product::Product;
 use super::products::Products;
 use crate::layer::Forward;
 
-fn as_matrix(x: &CubeTensor) -> CubeTensor {
+pub fn as_matrix(x: &CubeTensor) -> CubeTensor {
     let [batch, tokens, width] = x.meta.shape().dims();
     view(x, [batch * tokens, width])
 }

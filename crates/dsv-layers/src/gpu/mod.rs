@@ -10,10 +10,13 @@
 )]
 
 pub mod adamw;
+mod adapted;
 mod cublaslt;
 mod epilogue;
+pub mod fp8;
 mod layout;
 mod linear;
+mod linear_fp8;
 mod lists;
 pub mod muon;
 mod norm;
@@ -65,6 +68,12 @@ fn forward(layer: Layer, mut inputs: Vec<CubeTensor>) -> Forward<CubeTensor> {
     // With the first input that the backward pass reads.
     let (outputs, kept_from) = match (layer, &inputs[..]) {
         (Layer::Linear, [x, weights @ ..]) => return linear::forward(x, weights),
+        (Layer::Fp8Linear { tracked }, [x, weights @ ..]) => {
+            return linear_fp8::forward(x, weights, tracked);
+        }
+        (Layer::Adapted { scale }, [x, weight, a, b]) => {
+            return adapted::forward([x, weight, a, b], scale);
+        }
         (Layer::Unbind, [table]) => (layout::unbind(table), 1),
         (Layer::CentredNorm { residual }, [x, scale, shift]) => {
             let mut outputs = vec![Norm::layer(x, scale, shift).forward()];
@@ -105,6 +114,10 @@ fn backward(
     let sums = wanted.iter().skip(activations).any(|&it| it);
     match (layer, &kept[..]) {
         (Layer::Linear, [x, weights @ ..]) => linear::backward(x, weights, &d_outputs, wanted),
+        (Layer::Fp8Linear { .. }, kept) => linear_fp8::backward(kept, &d_outputs, wanted),
+        (Layer::Adapted { scale }, [x, merged, a, b]) => {
+            adapted::backward([x, merged, a, b], scale, d, wanted)
+        }
         (Layer::Unbind, []) => vec![Some(layout::bind(&d_outputs))],
         (Layer::CentredNorm { .. }, [x, scale, shift]) => {
             let norm = Norm::layer(x, scale, shift);

@@ -6,6 +6,8 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{cast, into_contiguous};
 use burn_cubecl::tensor::CubeTensor;
 
+use super::fp8::Format;
+
 /// `scale · a · b`, plus a multiple of another matrix. All are contiguous and of one type, and are
 /// matrices or equal batches of them.
 pub struct Product<'a> {
@@ -17,6 +19,8 @@ pub struct Product<'a> {
     /// With the result's shape and type, and its factor.
     pub addend: Option<(&'a CubeTensor, f32)>,
     pub result: DType,
+    /// Where `a` and `b` are bytes of FP8, the format and the scale of each.
+    pub fp8: Option<[(Format, &'a CubeTensor); 2]>,
 }
 
 impl<'a> Product<'a> {
@@ -29,6 +33,7 @@ impl<'a> Product<'a> {
             scale: 1.0,
             addend: None,
             result: a.dtype,
+            fp8: None,
         }
     }
 
@@ -38,6 +43,7 @@ impl<'a> Product<'a> {
     }
 
     pub fn by_burn(&self) -> CubeTensor {
+        assert!(self.fp8.is_none(), "cuBLASLt has no FP8 product of these shapes; set precision to mixed");
         let last = self.a.meta.rank() - 1;
         let [a, b] = [0, 1].map(|at| {
             let matrix = [self.a, self.b][at].clone();

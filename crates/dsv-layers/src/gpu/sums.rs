@@ -39,8 +39,8 @@ pub fn cube_sum<N: Size>(value: Vector<f32, N>, #[comptime] units: usize) -> Vec
 
 /// In a cube that is rows of `strip` units, the first row gets the sum of each column's `value`.
 #[cube]
-pub fn strip_sum(value: Quad, #[comptime] strip: u32) -> Quad {
-    let mut shared = Shared::<[Quad]>::new_slice(comptime!(CUBE as usize));
+pub fn strip_sum<N: Size>(value: Vector<f32, N>, #[comptime] strip: u32) -> Vector<f32, N> {
+    let mut shared = Shared::<[Vector<f32, N>]>::new_slice(comptime!(CUBE as usize));
     let mut sum = value;
     shared[UNIT_POS as usize] = value;
     sync_cube();

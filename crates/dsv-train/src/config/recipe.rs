@@ -1,5 +1,7 @@
 //! The defaults that version 2 of the config changed. `docs/quality.md` has the measurements behind them.
 
+use std::num::NonZeroU32;
+
 use dsv_attention::{Density, SelectorKind, Unit};
 use dsv_data::Size;
 use dsv_dit::Preset;
@@ -11,6 +13,9 @@ use crate::Error;
 
 /// Stage 1 takes at most one step in this many of a preset's run.
 const STAGE_1_SHARE: u64 = 20;
+
+/// Late in a run, the gap of one easy batch swings by a tenth.
+const GUARD_WINDOW: u32 = 8;
 
 /// Settings that only the learned selector reads, so that giving one asks for it, as a stage 1 does.
 const OF_THE_LEARNED: [&str; 4] = [
@@ -34,6 +39,7 @@ pub(super) fn update(config: &mut Config, given: &Settings) -> Result<(), Error>
         config.data.lengths = shorter_lengths(config.data.size.dims()[0]);
     }
     let attention = &mut config.attention;
+    attention.guard.window = NonZeroU32::new(GUARD_WINDOW);
     let least = given.get("attention.min_dense_steps")?;
     let most = attention.max_dense_steps;
     let most = most.unwrap_or(config.train.steps / STAGE_1_SHARE);

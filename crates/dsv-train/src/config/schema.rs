@@ -64,6 +64,8 @@ pub(crate) enum Precision {
     /// bf16 on a device with tensor cores, and f32 on any other.
     Mixed,
     F32,
+    /// As `Mixed`, with the blocks' products in FP8 on a device that has it.
+    Fp8,
 }
 
 /// How the blocks' matrices are held when they do not train.
@@ -235,7 +237,7 @@ impl Config {
 
     /// Whether activations are bf16 where there are tensor cores.
     pub fn is_mixed(&self) -> bool {
-        let mixed = self.precision.map(|it| it == Precision::Mixed);
+        let mixed = self.precision.map(|it| it != Precision::F32);
         mixed.unwrap_or(self.attention.tensor_cores)
     }
 
@@ -297,6 +299,7 @@ impl Config {
         let mut dit = DitConfig::new(preset, self.codec.channels, self.text.dim);
         (dit.layers, dit.heads, dit.head_dim, dit.ffn_dim) = (layers, heads, head_dim, ffn_dim);
         dit.local_init = local_init;
+        dit.fp8 = self.precision == Some(Precision::Fp8);
         dit
     }
 

@@ -1,10 +1,7 @@
 //! Guards that a fault of CUDA or NCCL ends the program with one message. A stand-in driver has them.
 
-#[path = "../../../../tests/fake_cuda/stand_in.rs"]
-mod stand_in;
-
 use crate::Folder;
-use stand_in::StandIn;
+use crate::stand_in::StandIn;
 
 #[test]
 fn a_full_card_an_old_driver_and_a_broken_network_are_named() {

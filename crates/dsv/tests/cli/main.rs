@@ -4,6 +4,7 @@ mod choosing;
 #[cfg(target_os = "linux")]
 mod cuda_faults;
 mod damage;
+mod cuda_kernels;
 mod data;
 mod fine_tuning;
 mod frozen;
@@ -34,6 +35,8 @@ mod skips;
 mod sparsify;
 #[path = "../../../../tests/support.rs"]
 mod support;
+#[path = "../../../../tests/fake_cuda/stand_in.rs"]
+mod stand_in;
 mod training;
 mod warnings;
 

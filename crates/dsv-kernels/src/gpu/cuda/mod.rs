@@ -27,7 +27,7 @@ use mma::{mma_forward, mma_key_gradient, mma_query_gradient};
 use pass::Launch;
 use plan::Pass;
 use results::KeyTargetsLaunch;
-pub use selection::select_on_tensor_cores;
+pub use selection::{scores_on_tensor_cores, select_on_tensor_cores};
 
 /// Runs a pass on its plan's kernel. Both kernels take the same `$arg`s.
 macro_rules! run {

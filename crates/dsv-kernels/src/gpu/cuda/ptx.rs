@@ -4,8 +4,8 @@
 //! registers that a kernel declares by name. Addresses are plain numbers: 32 bits in shared memory
 //! and 64 in global memory.
 
-use cubecl::intrinsic;
 use cubecl::prelude::*;
+pub use dsv_compute::ptx::{exp2, log2, read, reciprocal};
 
 pub type Words = Vector<u32, Const<4>>;
 pub type Pair = Vector<f32, Const<2>>;
@@ -28,13 +28,6 @@ impl Registers {
         assert!(index < self.len, "{self:?} has no register {index}");
         format!("{}_{index}", self.name)
     }
-}
-
-/// A variable's value. Given a mutable variable itself, `gpu_asm!` would pass its address.
-#[cube]
-#[allow(unused_variables)]
-pub fn read<T: CubePrimitive>(variable: T) -> T {
-    intrinsic!(|scope| variable.read_value(scope).into())
 }
 
 #[cube]
@@ -72,27 +65,6 @@ pub fn nearest_integer(x: f32) -> u32 {
     let word: u32;
     gpu_asm!("cvt.rni.s32.f32 {word}, {x};", word = out(_) word, x = in(_) read::<f32>(x), options(pure, nomem));
     word
-}
-
-#[cube]
-pub fn exp2(x: f32) -> f32 {
-    let y: f32;
-    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
-    y
-}
-
-#[cube]
-pub fn log2(x: f32) -> f32 {
-    let y: f32;
-    gpu_asm!("lg2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
-    y
-}
-
-#[cube]
-pub fn reciprocal(x: f32) -> f32 {
-    let y: f32;
-    gpu_asm!("rcp.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
-    y
 }
 
 /// The lane's number, read anew. What a job's start or end derives from it is then computed on the

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, Quad, buffer, cubes_for, empty, launch, multiprocessors};
+use dsv_compute::launch::{CUBE, Quad, buffer, cubes_for, empty, launch, len, multiprocessors};
 
 use super::quota::{Quota, upload_quota};
 use super::top_k::{fewest_holding, mark_best};
@@ -21,7 +21,7 @@ const CUBES_PER_MULTIPROCESSOR: usize = 4;
 /// A finite score is at most about 1. Those that are not finite rank as this, and required units above it.
 const SCORE_CAP: f32 = 2.0;
 
-/// The host's side of the three scoring kernels.
+/// The host's side of the two scoring kernels.
 pub struct Scorer {
     queries: CubeTensor,
     keys: CubeTensor,
@@ -97,21 +97,6 @@ impl Scorer {
             words as u32
         );
         bits
-    }
-
-    pub fn critical(&self, mass: f32) -> CubeTensor {
-        let out = empty(&self.keys, [self.lines], DType::F32);
-        launch!(
-            count_critical,
-            &out.client,
-            self.count(),
-            CUBE,
-            self.rows(),
-            self.scratch(),
-            buffer(&out),
-            mass
-        );
-        out
     }
 
     fn count(&self) -> CubeCount {
@@ -218,14 +203,29 @@ fn select_best(rows: &Rows, scratch: &mut [f32], quota: &Quota, bits: &mut [u32]
     }
 }
 
+/// For each line of `units` scores, the fewest that sum to `mass`.
+pub fn critical(scores: &CubeTensor, units: usize, mass: f32) -> CubeTensor {
+    let lines = len(scores) / units;
+    let out = empty(scores, [lines], DType::F32);
+    launch!(
+        count_critical,
+        &out.client,
+        cubes_for(&out.client, lines, 1),
+        CUBE,
+        buffer(scores),
+        buffer(&out),
+        units as u32,
+        mass
+    );
+    out
+}
+
 #[cube(launch_unchecked)]
-fn count_critical(rows: &Rows, scratch: &mut [f32], out: &mut [f32], mass: f32) {
-    let start = CUBE_POS_X * rows.units;
-    for line in range_stepped(CUBE_POS_X, rows.lines, CUBE_COUNT_X) {
-        rows.score(line, scratch, start);
-        let count = fewest_holding(&*scratch, start, rows.units, mass);
+fn count_critical(scores: &[f32], out: &mut [f32], units: u32, mass: f32) {
+    if CUBE_POS < out.len() {
+        let count = fewest_holding(scores, CUBE_POS as u32 * units, units, mass);
         if UNIT_POS == 0 {
-            out[line as usize] = f32::cast_from(count);
+            out[CUBE_POS] = f32::cast_from(count);
         }
     }
 }

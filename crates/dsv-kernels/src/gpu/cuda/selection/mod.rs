@@ -1,29 +1,31 @@
 //! Scoring and exact top-k on tensor cores, for bf16 rows of 16 to 128 columns.
 //!
 //! A cube takes eight lines in five passes: one for the softmax denominators, three for a radix
-//! select and one to settle the last ties. The scores of tiles are stored between passes. Those of
-//! single keys are too many for that, and are computed anew in each.
+//! select and one to settle the last ties. Scores are stored between passes, unless those of one
+//! wave of cubes are too many for that. Then they are computed anew in each.
 
+mod masses;
 mod scores;
 
 use burn::tensor::DType;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, buffer, empty, launch};
+use dsv_compute::launch::{CUBE, buffer, empty, launch, multiprocessors};
 
 use super::ptx::{count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
 use super::tile::{lane, plane};
 use crate::gpu::quota::{Quota, upload_quota};
 use crate::gpu::top_k::first_ties;
 use crate::problem::{self, Scoring};
-use scores::{DIGIT_BITS, DIGITS, LINES, REQUIRED_SCORE, Rows, RowsLaunch, own_line};
+pub use masses::scores_on_tensor_cores;
+use scores::{DIGIT_BITS, DIGITS, HIGHEST_SCORE, LINES, REQUIRED_SCORE, Rows, cubes, own_line, rows};
 
 /// One more than the digits, so that equal digits of different lines fall in different banks.
 const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
 
-/// The most scores that are stored: 256 MiB of them.
-const MOST_STORED: usize = 1 << 26;
+/// The most scores that are stored at a time: 1.25 GiB of them.
+const MOST_STORED: usize = 5 << 26;
 
 pub fn select_on_tensor_cores(
     queries: CubeTensor,
@@ -32,45 +34,39 @@ pub fn select_on_tensor_cores(
     words: usize,
     sizes: Scoring,
 ) -> CubeTensor {
-    let (queries, keys) = (into_contiguous(queries), into_contiguous(keys));
+    let tensors = [queries, keys].map(into_contiguous);
+    let keys = &tensors[1];
     let len = sizes.heads * sizes.lines() * words;
     let any_required = quota.each > 0;
     let [bits, tied, required] =
-        [len, len, if any_required { len } else { 1 }].map(|len| empty(&keys, [len], DType::I32));
-    let cubes = sizes.heads * sizes.lines().div_ceil(LINES as usize);
-    let scores = cubes * LINES as usize * 32 * words;
-    let stores = sizes.rows_per_unit > 1 && scores <= MOST_STORED;
-    let stored = empty(&keys, [if stores { scores } else { 1 }], DType::U32);
-    let rows = || {
-        RowsLaunch::new(
-            buffer(&queries),
-            buffer(&keys),
-            sizes.lines() as u32,
-            sizes.query_rows as u32,
-            sizes.key_rows as u32,
-            sizes.rows_per_unit as u32,
-            sizes.units() as u32,
-            sizes.last_weight,
-            sizes.scale * std::f32::consts::LOG2_E,
-            sizes.proxies,
-            sizes.rank / 16,
-        )
+        [len, len, if any_required { len } else { 1 }].map(|len| empty(keys, [len], DType::I32));
+    let cubes = cubes(&sizes);
+    let each = LINES as usize * 32 * words;
+    let wave = multiprocessors(&keys.client);
+    let fitting = match cubes * each <= MOST_STORED {
+        true => cubes,
+        false => MOST_STORED / each / wave * wave,
     };
-    launch!(
-        select_eight_lines,
-        &keys.client,
-        CubeCount::new_1d(cubes as u32),
-        CUBE,
-        rows(),
-        upload_quota(&keys.client, quota),
-        buffer(&bits),
-        buffer(&tied),
-        buffer(&required),
-        buffer(&stored),
-        words as u32,
-        any_required,
-        stores
-    );
+    let stores = fitting > 0;
+    let stored = empty(keys, [(fitting * each).max(1)], DType::U32);
+    let at_once = if stores { fitting } else { cubes };
+    for first in (0..cubes).step_by(at_once) {
+        launch!(
+            select_eight_lines,
+            &keys.client,
+            CubeCount::new_1d(at_once.min(cubes - first) as u32),
+            CUBE,
+            rows(&tensors, &sizes, first),
+            upload_quota(&keys.client, quota),
+            buffer(&bits),
+            buffer(&tied),
+            buffer(&required),
+            buffer(&stored),
+            words as u32,
+            any_required,
+            stores
+        );
+    }
     bits
 }
 
@@ -192,9 +188,9 @@ fn select_eight_lines(
                     let fresh = rows.scores(word, &proxies, &exponents);
                     #[unroll]
                     for i in 0..8usize {
-                        scores[i] = fresh[i];
+                        scores[i] = min(u32::reinterpret(fresh[i]), HIGHEST_SCORE);
                         if stores {
-                            stored[own + 32 * i] = fresh[i];
+                            stored[own + 32 * i] = scores[i];
                         }
                     }
                 }

@@ -1,12 +1,15 @@
 //! The scores of a cube's eight lines. Each product has 16 units as its rows and one proxy of each line
 //! as its columns, so a lane sums over proxies and over a unit's rows in its own registers.
 
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use dsv_compute::launch::buffer;
 
 use crate::gpu::cuda::ptx::{Words, exp2, log2, mma_add_values, mma_values, shuffle};
 use crate::gpu::cuda::tile::{lane, plane};
 use crate::gpu::dims::LOWEST;
 use crate::gpu::scoring::filled;
+use crate::problem::Scoring;
 
 /// Lines in a cube: as many as its planes, so that each plane can search one line's histogram.
 pub const LINES: u32 = 8;
@@ -18,7 +21,7 @@ pub const DIGITS: u32 = 1 << DIGIT_BITS;
 /// The score of a required unit. All others are capped below it, NaN too.
 pub const REQUIRED_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
 
-const HIGHEST_SCORE: u32 = REQUIRED_SCORE - 1;
+pub const HIGHEST_SCORE: u32 = REQUIRED_SCORE - 1;
 
 /// Four of the 16 values in a *chunk* of a row. Products do not care in which order the columns come.
 type Quarter = Vector<u32, Const<2>>;
@@ -27,6 +30,8 @@ type Quarter = Vector<u32, Const<2>>;
 pub struct Rows {
     queries: Box<[Quarter]>,
     keys: Box<[Quarter]>,
+    /// The cubes that earlier launches took.
+    first_cube: u32,
     /// Lines in a head.
     pub lines: u32,
     query_rows: u32,
@@ -40,6 +45,29 @@ pub struct Rows {
     proxies: usize,
     #[cube(comptime)]
     chunks: usize,
+}
+
+/// The cubes that all lines need.
+pub fn cubes(sizes: &Scoring) -> usize {
+    sizes.heads * sizes.lines().div_ceil(LINES as usize)
+}
+
+/// Contiguous queries and keys, for a launch that starts at `first_cube`.
+pub fn rows([queries, keys]: &[CubeTensor; 2], sizes: &Scoring, first_cube: usize) -> RowsLaunch {
+    RowsLaunch::new(
+        buffer(queries),
+        buffer(keys),
+        first_cube as u32,
+        sizes.lines() as u32,
+        sizes.query_rows as u32,
+        sizes.key_rows as u32,
+        sizes.rows_per_unit as u32,
+        sizes.units() as u32,
+        sizes.last_weight,
+        sizes.scale * std::f32::consts::LOG2_E,
+        sizes.proxies,
+        sizes.rank / 16,
+    )
 }
 
 /// The right operands for each proxy of the cube's lines.
@@ -64,14 +92,14 @@ struct Keys {
 #[cube]
 impl Keys {
     /// The products with one proxy: entry `2 * i + side` is for the lane's line `side`.
-    fn logits(&self, proxies: &Proxies, #[comptime] proxy: usize) -> Array<f32> {
+    fn logits(&self, proxies: &Proxies, proxy: usize) -> Array<f32> {
         let mut logits = Array::<f32>::new(8usize);
         #[unroll]
         for half in 0..2usize {
             let mut products = mma_values(self.operands[half], proxies.first_chunk[proxy]);
             #[unroll]
             for chunk in 1..self.chunks {
-                let at = comptime!((proxy * (self.chunks - 1) + chunk - 1) * 32);
+                let at = proxy * comptime!((self.chunks - 1) * 32) + comptime!((chunk - 1) * 32);
                 let right = proxies.rest[at + lane() as usize];
                 products = mma_add_values(self.operands[2 * chunk + half], right, products);
             }
@@ -93,12 +121,12 @@ pub fn own_line(#[comptime] side: usize) -> u32 {
 #[cube]
 impl Rows {
     pub fn head(&self) -> u32 {
-        CUBE_POS_X / self.lines.div_ceil(LINES)
+        (self.first_cube + CUBE_POS_X) / self.lines.div_ceil(LINES)
     }
 
     /// The cube's `index`-th line within its head. It may lie past the end.
     pub fn line(&self, index: u32) -> u32 {
-        CUBE_POS_X % self.lines.div_ceil(LINES) * LINES + index
+        (self.first_cube + CUBE_POS_X) % self.lines.div_ceil(LINES) * LINES + index
     }
 
     /// The lane's quarter of a chunk of `row`, which counts over all heads.
@@ -175,12 +203,13 @@ impl Rows {
         for word in range_stepped(plane(), self.units.div_ceil(32), LINES) {
             for part in 0..self.rows_per_unit {
                 let keys = self.load_keys(word, part);
-                #[unroll]
+                // Unrolled, wide rows would take seconds to compile.
+                #[unroll(self.chunks == 1)]
                 for proxy in 0..self.proxies {
                     let logits = keys.logits(proxies, proxy);
                     #[unroll]
                     for side in 0..2usize {
-                        let state = comptime!(2 * proxy + side);
+                        let state = 2 * proxy + side;
                         let largest = max(
                             max(logits[side], logits[side + 2]),
                             max(logits[side + 4], logits[side + 6]),
@@ -200,7 +229,7 @@ impl Rows {
 
         // The planes combine their log-sum-exps through shared memory.
         let mut logs = Shared::<[f32]>::new_slice(comptime!(count * 4 * LINES as usize));
-        #[unroll]
+        #[unroll(self.chunks == 1)]
         for state in 0..count {
             let mut log = max(highest[state] + log2(sums[state]), f32::new(LOWEST));
             #[unroll]
@@ -216,7 +245,7 @@ impl Rows {
         }
         sync_cube();
         let mut exponents = Array::<f32>::new(count);
-        #[unroll]
+        #[unroll(self.chunks == 1)]
         for state in 0..count {
             let mut log =
                 logs[(state * 4 + lane() as usize % 4) * LINES as usize + lane() as usize / 4];
@@ -228,12 +257,12 @@ impl Rows {
                 );
             }
             let first = min(
-                self.line(own_line(comptime!(state % 2))) * self.proxies as u32,
+                self.line(own_line(0usize) + state as u32 % 2) * self.proxies as u32,
                 self.query_rows,
             );
             let present = min(self.query_rows - first, self.proxies as u32);
             exponents[state] = select(
-                present > comptime!(state as u32 / 2),
+                present > state as u32 / 2,
                 log + log2(f32::cast_from(present)),
                 -LOWEST,
             );
@@ -241,13 +270,13 @@ impl Rows {
         exponents
     }
 
-    /// The bits of the lane's eight scores among the units of `word`, ordered as [`Keys::logits`].
-    pub fn scores(&self, word: u32, proxies: &Proxies, exponents: &Array<f32>) -> Array<u32> {
+    /// The lane's eight scores among the units of `word`, ordered as [`Keys::logits`].
+    pub fn scores(&self, word: u32, proxies: &Proxies, exponents: &Array<f32>) -> Array<f32> {
         let mut scores = filled(0.0f32, 8usize);
         for part in 0..self.rows_per_unit {
             let keys = self.load_keys(word, part);
             let mut masses = filled(0.0f32, 8usize);
-            #[unroll]
+            #[unroll(self.chunks == 1)]
             for proxy in 0..self.proxies {
                 let logits = keys.logits(proxies, proxy);
                 #[unroll]
@@ -260,12 +289,7 @@ impl Rows {
                 scores[i] = fma(masses[i], keys.weights[i / 2], scores[i]);
             }
         }
-        let mut bits = Array::<u32>::new(8usize);
-        #[unroll]
-        for i in 0..8usize {
-            bits[i] = min(u32::reinterpret(scores[i]), HIGHEST_SCORE);
-        }
-        bits
+        scores
     }
 }
 

@@ -1,0 +1,48 @@
+//! A linear layer with a LoRA adapter. The adapter is merged for the products with the weight, and
+//! gets its gradients from thin products, so the weight's own gradient is never formed.
+
+use std::slice::from_ref;
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use dsv_compute::launch::view;
+
+use super::linear::{self, as_matrix};
+use super::lists::join;
+use super::product::Product;
+use super::products::Products;
+use crate::layer::Forward;
+
+/// Keeps `x`, the merged weight, and the two factors in the type of `x`.
+pub fn forward([x, weight, a, b]: [&CubeTensor; 4], scale: f32) -> Forward<CubeTensor> {
+    let [a, b] = [a, b].map(|it| view(&join(from_ref(it), x.dtype), it.meta.shape().clone()));
+    let merged = Products::default().run(Product {
+        scale,
+        ..Product::new(&a, &b, [false; 2]).plus(weight, 1.0)
+    });
+    let mut done = linear::forward(x, &[merged]);
+    done.kept.extend([a, b]);
+    done
+}
+
+/// `dA = xᵀ (dy Bᵀ)` and `dB = (x A)ᵀ dy`, each times `scale`.
+pub fn backward(
+    [x, merged, a, b]: [&CubeTensor; 4],
+    scale: f32,
+    d_output: &CubeTensor,
+    wanted: &[bool],
+) -> Vec<Option<CubeTensor>> {
+    let mut all = linear::backward(x, from_ref(merged), from_ref(d_output), &[wanted[0], false]);
+    let [x, dy] = [x, d_output].map(as_matrix);
+    let mut products = Products::default();
+    let before_b = products.run(Product::new(&dy, b, [false, true]));
+    let after_a = products.run(Product::new(&x, a, [false; 2]));
+    all.extend([[&x, &before_b], [&after_a, &dy]].map(|[left, right]| {
+        Some(products.run(Product {
+            scale,
+            result: DType::F32,
+            ..Product::new(left, right, [true, false])
+        }))
+    }));
+    all
+}

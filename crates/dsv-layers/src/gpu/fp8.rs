@@ -1,0 +1,207 @@
+//! Matrices in FP8, each with a scale that its largest value sets. The scale is a power of two, and
+//! is found anew on every call, so a run has no state for it.
+//!
+//! cuBLASLt multiplies FP8 only along the rows of both operands. A matrix that is summed over both
+//! of its axes, in one product or another, is therefore written in both layouts.
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+use dsv_compute::launch::{CUBE, buffer, empty, launch, with_float};
+use dsv_compute::ptx::pack_fp8;
+
+/// What the length of a row must be a multiple of.
+pub const ROW_MULTIPLE: usize = 16;
+/// Cubes that search for the largest value, and the units of each.
+const SEARCHERS: u32 = 256;
+const SEARCHER_UNITS: u32 = 1024;
+/// A unit converts a square of this side, and a cube has this many of them in a row.
+const SIDE: usize = 8;
+
+type Eight<F> = Vector<F, Const<8>>;
+type Codes = Vector<u32, Const<2>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// For activations and weights.
+    E4M3,
+    /// For gradients, whose sizes differ more.
+    E5M2,
+}
+
+impl Format {
+    fn name(self) -> &'static str {
+        match self {
+            Self::E4M3 => "e4m3",
+            Self::E5M2 => "e5m2",
+        }
+    }
+
+    /// The largest value is scaled to under twice this power of two.
+    fn top_exponent(self) -> u32 {
+        match self {
+            Self::E4M3 => 7,
+            Self::E5M2 => 14,
+        }
+    }
+}
+
+/// A layout that was not asked for is one unwritten row.
+pub struct Quantised {
+    pub plain: CubeTensor,
+    /// Its rows are padded with zeros.
+    pub transposed: CubeTensor,
+    /// What the codes are multiplied by. It is not finite if a value is not.
+    pub scale: CubeTensor,
+}
+
+/// The contiguous matrix `x` in the `layouts` that are true: as it is, and transposed.
+pub fn quantise(x: &CubeTensor, format: Format, layouts: [bool; 2]) -> Quantised {
+    let [rows, columns] = x.meta.shape().dims();
+    let padded = rows.next_multiple_of(ROW_MULTIPLE);
+    let codes = |wanted, shape| empty(x, if wanted { shape } else { [1, SIDE] }, DType::U8);
+    let out = Quantised {
+        plain: codes(layouts[0], [rows, columns]),
+        transposed: codes(layouts[1], [columns, padded]),
+        scale: empty(x, [1], DType::F32),
+    };
+    let sizes = empty(x, [SEARCHERS as usize], DType::U32);
+    let across = columns.div_ceil(SIDE * SIDE);
+    with_float!(F of x, {
+        launch!(
+            largest_sizes::<F>,
+            &x.client,
+            CubeCount::new_1d(SEARCHERS),
+            SEARCHER_UNITS,
+            buffer(x),
+            buffer(&sizes)
+        );
+        launch!(
+            write_codes::<F>,
+            &x.client,
+            CubeCount::new_1d((across * padded.div_ceil(CUBE as usize)) as u32),
+            CUBE,
+            buffer(x),
+            buffer(&sizes),
+            buffer(&out.plain),
+            buffer(&out.transposed),
+            buffer(&out.scale),
+            rows,
+            columns / SIDE,
+            u32::from(layouts[0]),
+            if layouts[1] { padded / SIDE } else { 0 },
+            format
+        );
+    });
+    out
+}
+
+/// Each cube's largest size, as its bits: as integers, sizes keep their order and NaN is the largest.
+#[cube(launch_unchecked)]
+fn largest_sizes<F: Float>(x: &[Eight<F>], sizes: &mut [u32]) {
+    let stride = comptime!((SEARCHERS * SEARCHER_UNITS) as usize);
+    let mut largest = 0u32;
+    for first in range_stepped(ABSOLUTE_POS, x.len(), 2 * stride) {
+        #[unroll]
+        for turn in 0..2usize {
+            let values = Eight::<f32>::cast_from(x[min(first + turn * stride, x.len() - 1)]);
+            #[unroll]
+            for i in 0..SIDE {
+                largest = max(largest, u32::reinterpret(values.extract(i)) & 0x7FFF_FFFFu32);
+            }
+        }
+    }
+    let mut of_planes = Shared::<[u32]>::new_slice(32usize);
+    largest = plane_max(largest);
+    if UNIT_POS % 32 == 0 {
+        of_planes[UNIT_POS as usize / 32] = largest;
+    }
+    sync_cube();
+    largest = plane_max(of_planes[UNIT_POS as usize % 32]);
+    if UNIT_POS == 0 {
+        sizes[CUBE_POS_X as usize] = largest;
+    }
+}
+
+/// The codes of the eight `values` that lie `step` apart from `first` on.
+#[cube]
+fn encode(
+    values: &Array<f32>,
+    #[comptime] first: usize,
+    #[comptime] step: usize,
+    #[comptime] format: Format,
+) -> Codes {
+    let name = comptime!(format.name());
+    let mut codes = Codes::empty();
+    #[unroll]
+    for half in 0..2usize {
+        let at = comptime!(first + 4 * half * step);
+        let word = pack_fp8(
+            values[at],
+            values[comptime!(at + step)],
+            values[comptime!(at + 2 * step)],
+            values[comptime!(at + 3 * step)],
+            name,
+        );
+        codes.insert(half, word);
+    }
+    codes
+}
+
+/// `width` and `height` count squares. The height is 0 where the transposed layout is not wanted.
+#[cube(launch_unchecked)]
+fn write_codes<F: Float>(
+    x: &[Eight<F>],
+    sizes: &[u32],
+    plain: &mut [Codes],
+    transposed: &mut [Codes],
+    scale: &mut [f32],
+    rows: usize,
+    width: usize,
+    writes_plain: u32,
+    height: usize,
+    #[comptime] format: Format,
+) {
+    let mut largest = 0u32;
+    #[unroll]
+    for turn in 0..SEARCHERS / 32 {
+        largest = max(largest, sizes[(32 * turn + UNIT_POS % 32) as usize]);
+    }
+    largest = plane_max(largest);
+    // Both exponents are biased by 127. The cap keeps a product of two scales above 0.
+    let top = comptime!(254 + format.top_exponent());
+    let power = min(top - (largest >> 23), 187u32);
+    if ABSOLUTE_POS == 0 {
+        scale[0] = f32::reinterpret((254u32 - power) << 23) + f32::reinterpret(largest) * 0.0;
+    }
+    let across = width.div_ceil(SIDE);
+    let column = CUBE_POS % across * SIDE + UNIT_POS as usize % SIDE;
+    let band = (CUBE_POS / across * CUBE as usize + UNIT_POS as usize) / SIDE;
+    if column < width {
+        let mut values = Array::<f32>::new(comptime!(SIDE * SIDE));
+        #[unroll]
+        for line in 0..SIDE {
+            let row = band * SIDE + line;
+            let factor = select(row < rows, f32::reinterpret(power << 23), 0.0f32);
+            let loaded = Eight::<f32>::cast_from(x[min(row, rows - 1) * width + column]);
+            #[unroll]
+            for i in 0..SIDE {
+                values[comptime!(line * SIDE + i)] = loaded.extract(i) * factor;
+            }
+        }
+        #[unroll]
+        for line in 0..SIDE {
+            if writes_plain != 0 && band * SIDE + line < rows {
+                plain[(band * SIDE + line) * width + column] =
+                    encode(&values, comptime!(line * SIDE), 1usize, format);
+            }
+        }
+        if band < height {
+            #[unroll]
+            for line in 0..SIDE {
+                transposed[(column * SIDE + line) * height + band] =
+                    encode(&values, line, SIDE, format);
+            }
+        }
+    }
+}
