@@ -102,3 +102,10 @@ pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     // SAFETY: a contiguous tensor's buffer holds that many elements.
     unsafe { BufferArg::from_raw_parts(handle, len(tensor)) }
 }
+
+/// Several tensors as one argument.
+pub fn list<'a, T: LaunchArg<RuntimeArg = BufferArg>>(
+    tensors: impl IntoIterator<Item = &'a CubeTensor>,
+) -> SequenceArg<T> {
+    tensors.into_iter().map(buffer).collect()
+}

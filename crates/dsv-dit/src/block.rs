@@ -2,7 +2,7 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_layers::{gelu, pre_norm, residual, unbind};
+use dsv_layers::{gelu, modulated_norm, residual, unbind};
 
 use crate::attention::Projections;
 use crate::ops::{LayerNorm, Mlp, parameter};
@@ -43,7 +43,7 @@ impl Block {
         let table = self.scale_shift_table.val() + conditioning.modulation.clone();
         let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = unbind(table);
 
-        let [x, normed] = pre_norm(x, scale + 1.0, shift);
+        let [x, normed] = modulated_norm(x, scale, shift);
         let attend = |q, k, v| attention.attend(self.index, q, k, v);
         let mixed = self.attn1.forward(normed, None, Some(&rope.0), attend)?;
         let x = residual(x, mixed, Some(gate));
@@ -57,7 +57,7 @@ impl Block {
             None,
         );
 
-        let [x, normed] = pre_norm(x, ffn_scale + 1.0, ffn_shift);
+        let [x, normed] = modulated_norm(x, ffn_scale, ffn_shift);
         Ok(residual(x, self.ffn.forward(normed, gelu), Some(ffn_gate)))
     }
 }

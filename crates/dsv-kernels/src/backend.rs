@@ -2,7 +2,7 @@
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 #[cfg(feature = "fusion")]
 use crate::fusion as outputs;
@@ -39,9 +39,9 @@ pub(crate) trait Kernels: Backend {
         problem: Problem,
     ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
-    /// The f32 mean of each `run` of tokens.
+    /// The mean of each `run` of tokens, in f32 or in the type of `x`.
     #[fusion(meta = outputs::run_means)]
-    fn run_means(x: FloatTensor<Self>, run: usize) -> FloatTensor<Self>;
+    fn run_means(x: FloatTensor<Self>, run: usize, dtype: DType) -> FloatTensor<Self>;
 
     /// The bitmap, of `words` a line, of each line's best units.
     #[fusion(meta = |_queries, _keys, _quota, words, scoring| outputs::bitmap(scoring, *words))]

@@ -12,10 +12,10 @@ pub fn forward(q: &TensorSpec) -> (TensorSpec, TensorSpec) {
     (q.clone(), log_sum_exp)
 }
 
-pub fn run_means(x: &TensorSpec, run: &usize) -> TensorSpec {
+pub fn run_means(x: &TensorSpec, run: &usize, dtype: &DType) -> TensorSpec {
     let [batch, heads, tokens, width] = x.shape.dims();
     let shape = [batch, heads, tokens.div_ceil(*run), width];
-    TensorSpec::new(shape.into(), DType::F32)
+    TensorSpec::new(shape.into(), *dtype)
 }
 
 pub fn bitmap(scoring: &Scoring, words: usize) -> TensorSpec {

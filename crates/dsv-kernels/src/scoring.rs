@@ -48,6 +48,15 @@ impl Summary {
 
     /// The mean of each `run` of tokens in `x`, which is `[batch, heads, tokens, head_dim]`.
     pub fn means(x: &Tensor<4>, run: usize) -> Result<Self, Error> {
+        Self::means_in(x, run, false)
+    }
+
+    /// [`means`](Self::means), rounded to bf16 where `x` is bf16 on tensor cores.
+    pub fn rounded_means(x: &Tensor<4>, run: usize) -> Result<Self, Error> {
+        Self::means_in(x, run, true)
+    }
+
+    fn means_in(x: &Tensor<4>, run: usize, rounded: bool) -> Result<Self, Error> {
         let [.., tokens, head_dim] = x.dims();
         let x = x.clone().inner();
         if run <= 1 || x.dims().contains(&0) {
@@ -60,7 +69,8 @@ impl Summary {
             x.shape().num_elements(),
             INDEX_LIMIT,
         )?;
-        let means = <Dispatch as Kernels>::run_means(x.into_dispatch(), run);
+        let dtype = if rounded { dtype } else { DType::F32 };
+        let means = <Dispatch as Kernels>::run_means(x.into_dispatch(), run, dtype);
         Self::new(narrow(Tensor::from_dispatch(means), head_dim), tokens, run)
     }
 

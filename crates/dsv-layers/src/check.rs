@@ -232,7 +232,7 @@ impl Case {
             }
             _ => {
                 let [shift, scale, gate] = ops::unbind(inputs.parameter([batch, 3, width]));
-                let [x, normed] = ops::pre_norm(x, scale, shift);
+                let [x, normed] = ops::modulated_norm(x, scale, shift);
                 let [hidden] = inputs.project(normed, 256);
                 let [y] = inputs.project(ops::gelu(hidden), width);
                 ops::residual(x, y, Some(gate)).unsqueeze()

@@ -20,8 +20,8 @@ pub enum Layer {
     Adapted { scale: f32 },
     /// `[batch, rows, width]`, with an output for each row.
     Unbind,
-    /// `x`, the scale, the shift. With `residual`, `x` is a second output.
-    CentredNorm { residual: bool },
+    /// `x`, the scale, the shift. With `residual`, `x` is a second output. `offset` adds to the scale.
+    CentredNorm { residual: bool, offset: f32 },
     /// `y`, the weight, and any rotation's table.
     HeadNorm { heads: usize },
     /// `y`.

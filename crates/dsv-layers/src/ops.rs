@@ -188,20 +188,28 @@ pub fn layer_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> Tensor<3>
     let Some(inputs) = norm_inputs(&x, &scale, &shift) else {
         return plain::layer_norm(x, scale, shift);
     };
-    let [normed] = apply(Layer::CentredNorm { residual: false }, inputs);
+    let layer = Layer::CentredNorm { residual: false, offset: 0.0 };
+    let [normed] = apply(layer, inputs);
     normed
 }
 
 /// `x` and its [`layer_norm`]. Give the returned `x` to [`residual`], so that the norm's backward
 /// pass adds the two gradients.
 pub fn pre_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> [Tensor<3>; 2] {
-    let Some(inputs) = on_gpu(&x)
-        .then(|| norm_inputs(&x, &scale, &shift))
-        .flatten()
-    else {
-        return [x.clone(), layer_norm(x, scale, shift)];
+    offset_norm(x, scale, shift, 0.0)
+}
+
+/// [`pre_norm`] with `1 + scale` as its scale, as in adaptive layer norm.
+pub fn modulated_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> [Tensor<3>; 2] {
+    offset_norm(x, scale, shift, 1.0)
+}
+
+fn offset_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>, offset: f32) -> [Tensor<3>; 2] {
+    let Some(inputs) = on_gpu(&x).then(|| norm_inputs(&x, &scale, &shift)).flatten() else {
+        return [x.clone(), layer_norm(x, scale + offset, shift)];
     };
-    let [normed, x] = apply(Layer::CentredNorm { residual: true }, inputs);
+    let layer = Layer::CentredNorm { residual: true, offset };
+    let [normed, x] = apply(layer, inputs);
     [x, normed]
 }
 

@@ -203,7 +203,7 @@ impl Predictor {
 /// queries, and of each run of 16 keys in a tile. Their products rank the keys with no parameters.
 pub fn pooled(q: &Tensor<4>, k: &Tensor<4>, pattern: Pattern) -> Result<[Summary; 2], Error> {
     let means = |x: &Tensor<4>, run| {
-        Summary::means(x, run)?.map(x.dims()[2], |rows| Ok(rows.cast(scoring_type(q))))
+        Summary::rounded_means(x, run)?.map(x.dims()[2], |rows| Ok(rows.cast(scoring_type(q))))
     };
     Ok([
         means(q, pattern.group() / MAX_PROXIES)?,

@@ -5,6 +5,9 @@ use dsv_kernels::{Error, MAX_PROXIES, Summary, Unit, attention_mass, critical_ke
 
 use crate::sample::{read, rows_at};
 
+/// Those of a sample for learning.
+const FEW_QUERIES: usize = 128;
+
 /// The ranks that share one sequence, as one of them sees it. Each holds whole groups of queries
 /// and whole units of keys, and all call the same methods in the same order.
 pub trait Shards {
@@ -110,7 +113,9 @@ pub(crate) fn mean_attention(
     let queries = &in_type_of(k, queries);
     if shards.ranks() == 1 {
         // No query needs a weight of its own, so the kernel does most of the averaging.
-        let fused = pool.min(MAX_PROXIES);
+        // On tensor cores a cube takes eight lines, so a small sample needs more of them.
+        let spread = k.dtype() == DType::BF16 && unit != Unit::Key && count <= FEW_QUERIES;
+        let fused = pool.min(if spread { 2 } else { MAX_PROXIES });
         let mass = attention_mass(queries, k, fused, unit)?;
         let lines = count / pool;
         let units = mass.dims()[3];

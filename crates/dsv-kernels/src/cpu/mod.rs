@@ -66,7 +66,7 @@ impl Kernels for Flex {
         )
     }
 
-    fn run_means(x: FlexTensor, run: usize) -> FlexTensor {
+    fn run_means(x: FlexTensor, run: usize, _: burn::tensor::DType) -> FlexTensor {
         let [batch, heads, tokens, width] = x.shape().dims();
         let means = math::run_means(values(&x.to_contiguous()), tokens, width, run);
         tensor(means, [batch, heads, tokens.div_ceil(run), width])

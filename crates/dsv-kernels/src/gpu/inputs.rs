@@ -22,10 +22,10 @@ pub struct Inputs {
 impl Inputs {
     pub fn new(tensors: [CubeTensor; 4], problem: Problem) -> Self {
         let [q, k, v, bits] = tensors.map(into_contiguous);
-        let tail = [&k, &v].map(|x| match problem.pattern.tail() {
-            true => tail::run_means(x, TAIL_RUN, x.dtype),
-            false => x.clone(),
-        });
+        let tail = match problem.pattern.tail() {
+            true => tail::run_means([&k, &v], TAIL_RUN, k.dtype),
+            false => [k.clone(), v.clone()],
+        };
         Self {
             q,
             k,

@@ -33,21 +33,18 @@ use dsv_compute::launch::empty;
 use crate::KernelPath;
 use crate::backend::Kernels;
 use crate::problem::{Problem, Quota, Scoring};
-use inputs::{Inputs, KeyGradients, Upstream};
+use inputs::{Inputs, Upstream};
 
 /// dQ, dK and dV.
 fn gradients(inputs: &Inputs, upstream: &Upstream) -> [CubeTensor; 3] {
     let (q, problem) = (&inputs.q, inputs.problem);
     let dq = empty(q, q.shape().dims::<4>(), q.dtype);
-    let KeyGradients {
-        keys: [dk, dv],
-        tail: [tail_dk, tail_dv],
-    } = match problem.path {
+    let gradients = match problem.path {
         KernelPath::Portable => portable::backward(inputs, upstream, &dq),
         _ => cuda::backward(inputs, upstream, &dq),
     };
-    let finish = |keys, means| tail::finish_gradient(keys, means, problem);
-    [dq, finish(dk, tail_dk), finish(dv, tail_dv)]
+    let [dk, dv] = tail::finish_gradients(gradients.keys, &gradients.tail, problem);
+    [dq, dk, dv]
 }
 
 impl Kernels for CubeBackend {
@@ -93,8 +90,9 @@ impl Kernels for CubeBackend {
         .into()
     }
 
-    fn run_means(x: CubeTensor, run: usize) -> CubeTensor {
-        tail::run_means(&into_contiguous(x), run, DType::F32)
+    fn run_means(x: CubeTensor, run: usize, dtype: DType) -> CubeTensor {
+        let [means] = tail::run_means([&into_contiguous(x)], run, dtype);
+        means
     }
 
     fn select(

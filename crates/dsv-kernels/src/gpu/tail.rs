@@ -5,8 +5,7 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_common::TAIL_RUN;
-use dsv_compute::launch::Quad;
-use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch};
+use dsv_compute::launch::{CUBE, Quad, cubes_for, empty, launch, list};
 use half::bf16;
 
 use super::dims::{Dims, dims};
@@ -36,12 +35,13 @@ pub fn unselected(bits: &[u32], line: u32, run: u32, dims: &Dims) -> u32 {
     count
 }
 
-/// The mean of each `run` of tokens in the contiguous `x`, as `dtype`.
-pub fn run_means(x: &CubeTensor, run: usize, dtype: DType) -> CubeTensor {
+/// The mean of each `run` of tokens in contiguous `tensors` of one shape and type, as `dtype`.
+pub fn run_means<const N: usize>(tensors: [&CubeTensor; N], run: usize, dtype: DType) -> [CubeTensor; N] {
+    let x = tensors[0];
     let [batch, heads, tokens, width] = x.shape().dims();
-    let out = empty(x, [batch, heads, tokens.div_ceil(run), width], dtype);
+    let out = tensors.map(|x| empty(x, [batch, heads, tokens.div_ceil(run), width], dtype));
     let client = &x.client;
-    let len = out.shape().num_elements() / 4;
+    let len = out[0].shape().num_elements() / 4;
     macro_rules! between {
         ($from:ty, $to:ty) => {
             launch!(
@@ -49,8 +49,8 @@ pub fn run_means(x: &CubeTensor, run: usize, dtype: DType) -> CubeTensor {
                 client,
                 cubes_for(client, len, CUBE),
                 CUBE,
-                buffer(x),
-                buffer(&out),
+                list(tensors),
+                list(&out),
                 len as u32,
                 tokens as u32,
                 width as u32 / 4,
@@ -68,8 +68,8 @@ pub fn run_means(x: &CubeTensor, run: usize, dtype: DType) -> CubeTensor {
 
 #[cube(launch_unchecked)]
 fn average<I: Float, O: Float>(
-    x: &[Vector<I, Const<4>>],
-    out: &mut [Vector<O, Const<4>>],
+    tensors: &Sequence<Box<[Vector<I, Const<4>>]>>,
+    out: &mut Sequence<Box<[Vector<O, Const<4>>]>>,
     len: u32,
     tokens: u32,
     quads: u32,
@@ -82,23 +82,26 @@ fn average<I: Float, O: Float>(
         let first = position / quads % runs * run;
         let start = (head * tokens + first) * quads + position % quads;
         let count = min(run, tokens - first);
-        let mut sum = Quad::new(0.0f32);
-        for token in 0..count {
-            sum += Quad::cast_from(x[(start + token * quads) as usize]);
+        #[unroll]
+        for i in 0..tensors.len() {
+            let mut sum = Quad::new(0.0f32);
+            for token in 0..count {
+                sum += Quad::cast_from(tensors.index(i)[(start + token * quads) as usize]);
+            }
+            out.index_mut(i)[ABSOLUTE_POS] = Vector::cast_from(sum / Quad::new(f32::cast_from(count)));
         }
-        out[ABSOLUTE_POS] = Vector::cast_from(sum / Quad::new(f32::cast_from(count)));
     }
 }
 
-/// The whole gradient of K or V in the path's type: the keys' own, and their share of the means'.
-pub fn finish_gradient(keys: CubeTensor, means: CubeTensor, problem: Problem) -> CubeTensor {
+/// The whole gradients of K and V in the path's type: the keys' own, and their share of the means'.
+pub fn finish_gradients(keys: [CubeTensor; 2], means: &[CubeTensor; 2], problem: Problem) -> [CubeTensor; 2] {
     let dtype = problem.path.dtype();
-    if !problem.pattern.tail() && keys.dtype == dtype {
+    if !problem.pattern.tail() && keys[0].dtype == dtype {
         return keys;
     }
-    let out = empty(&keys, keys.shape().dims::<4>(), dtype);
-    let client = &keys.client;
-    let len = out.shape().num_elements() / 4;
+    let out = keys.each_ref().map(|x| empty(x, x.shape().dims::<4>(), dtype));
+    let client = &keys[0].client;
+    let len = out[0].shape().num_elements() / 4;
     macro_rules! between {
         ($from:ty, $to:ty) => {
             launch!(
@@ -106,15 +109,15 @@ pub fn finish_gradient(keys: CubeTensor, means: CubeTensor, problem: Problem) ->
                 client,
                 cubes_for(client, len, CUBE),
                 CUBE,
-                buffer(&keys),
-                buffer(&means),
-                buffer(&out),
+                list(&keys),
+                list(means),
+                list(&out),
                 dims(&problem),
                 problem.head_dim as u32 / 4
             )
         };
     }
-    match (keys.dtype, dtype) {
+    match (keys[0].dtype, dtype) {
         (DType::BF16, _) => between!(bf16, bf16),
         (_, DType::BF16) => between!(f32, bf16),
         _ => between!(f32, f32),
@@ -124,23 +127,24 @@ pub fn finish_gradient(keys: CubeTensor, means: CubeTensor, problem: Problem) ->
 
 #[cube(launch_unchecked)]
 fn spread<I: Float, O: Float>(
-    keys: &[Vector<I, Const<4>>],
-    means: &[Vector<I, Const<4>>],
-    out: &mut [Vector<O, Const<4>>],
+    keys: &Sequence<Box<[Vector<I, Const<4>>]>>,
+    means: &Sequence<Box<[Vector<I, Const<4>>]>>,
+    out: &mut Sequence<Box<[Vector<O, Const<4>>]>>,
     dims: &Dims,
     #[comptime] quads: u32,
 ) {
     let row = ABSOLUTE_POS as u32 / quads;
     if row < dims.heads * dims.keys {
-        let mut sum = Quad::cast_from(keys[ABSOLUTE_POS]);
-        if dims.runs > 0 {
-            let head = row / dims.keys;
-            let run = row % dims.keys / RUN;
-            let mean =
-                means[((head * dims.runs + run) * quads + ABSOLUTE_POS as u32 % quads) as usize];
-            sum += Quad::cast_from(mean)
-                * Quad::new(1.0 / f32::cast_from(min(dims.keys - run * RUN, RUN)));
+        let run = row % dims.keys / RUN;
+        let at = (row / dims.keys * dims.runs + run) * quads + ABSOLUTE_POS as u32 % quads;
+        let share = Quad::new(1.0 / f32::cast_from(min(dims.keys - run * RUN, RUN)));
+        #[unroll]
+        for i in 0..keys.len() {
+            let mut sum = Quad::cast_from(keys.index(i)[ABSOLUTE_POS]);
+            if dims.runs > 0 {
+                sum += Quad::cast_from(means.index(i)[at as usize]) * share;
+            }
+            out.index_mut(i)[ABSOLUTE_POS] = Vector::cast_from(sum);
         }
-        out[ABSOLUTE_POS] = Vector::cast_from(sum);
     }
 }

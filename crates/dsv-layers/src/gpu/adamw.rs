@@ -3,9 +3,9 @@
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, buffer, empty, launch, len};
+use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list};
 
-use super::lists::{columns, grid, list, longest, start, stride};
+use super::lists::{columns, grid, longest, start, stride};
 use super::sums::cube_sum;
 
 /// Values that a unit adds up, at least, before another cube joins in.

@@ -97,14 +97,16 @@ pub fn quantise(x: &CubeTensor, format: Format, layouts: [bool; 2]) -> Quantised
 }
 
 /// Each cube's largest size, as its bits: as integers, sizes keep their order and NaN is the largest.
+/// It starts at the end, which the kernel before left in the cache, and ends where the next starts.
 #[cube(launch_unchecked)]
 fn largest_sizes<F: Float>(x: &[Eight<F>], sizes: &mut [u32]) {
     let stride = comptime!((SEARCHERS * SEARCHER_UNITS) as usize);
+    let last = x.len() - 1;
     let mut largest = 0u32;
     for first in range_stepped(ABSOLUTE_POS, x.len(), 2 * stride) {
         #[unroll]
         for turn in 0..2usize {
-            let values = Eight::<f32>::cast_from(x[min(first + turn * stride, x.len() - 1)]);
+            let values = Eight::<f32>::cast_from(x[last - min(first + turn * stride, last)]);
             #[unroll]
             for i in 0..SIDE {
                 largest = max(largest, u32::reinterpret(values.extract(i)) & 0x7FFF_FFFFu32);

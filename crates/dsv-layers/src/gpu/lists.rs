@@ -6,7 +6,7 @@ use burn_cubecl::kernel::{into_contiguous, slice};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{
-    CUBE, Quad, buffer, empty, launch, len, multiprocessors, view, with_float,
+    CUBE, Quad, buffer, empty, launch, len, list, multiprocessors, view, with_float,
 };
 
 /// The kernel has a copy of its body for each tensor, so longer lists compile more slowly.
@@ -34,12 +34,6 @@ pub fn columns(tensors: &[CubeTensor], each: usize) -> usize {
 
 pub fn grid(tensors: &[CubeTensor], each: usize) -> CubeCount {
     CubeCount::new_2d(columns(tensors, each) as u32, tensors.len() as u32)
-}
-
-pub fn list<'a, T: LaunchArg<RuntimeArg = BufferArg>>(
-    tensors: impl IntoIterator<Item = &'a CubeTensor>,
-) -> SequenceArg<T> {
-    tensors.into_iter().map(buffer).collect()
 }
 
 /// This unit's first place in its tensor.

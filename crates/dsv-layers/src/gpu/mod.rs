@@ -75,8 +75,8 @@ fn forward(layer: Layer, mut inputs: Vec<CubeTensor>) -> Forward<CubeTensor> {
             return adapted::forward([x, weight, a, b], scale);
         }
         (Layer::Unbind, [table]) => (layout::unbind(table), 1),
-        (Layer::CentredNorm { residual }, [x, scale, shift]) => {
-            let mut outputs = vec![Norm::layer(x, scale, shift).forward()];
+        (Layer::CentredNorm { residual, offset }, [x, scale, shift]) => {
+            let mut outputs = vec![Norm::layer(x, scale, shift, offset).forward()];
             outputs.extend(residual.then(|| x.clone()));
             (outputs, 0)
         }
@@ -119,8 +119,8 @@ fn backward(
             adapted::backward([x, merged, a, b], scale, d, wanted)
         }
         (Layer::Unbind, []) => vec![Some(layout::bind(&d_outputs))],
-        (Layer::CentredNorm { .. }, [x, scale, shift]) => {
-            let norm = Norm::layer(x, scale, shift);
+        (Layer::CentredNorm { offset, .. }, [x, scale, shift]) => {
+            let norm = Norm::layer(x, scale, shift, offset);
             norm.backward(d, d_outputs.get(1), sums).into()
         }
         (Layer::HeadNorm { heads }, [y, weight, table @ .., bias]) => {

@@ -34,6 +34,8 @@ pub struct Norm<'a> {
     scale: &'a CubeTensor,
     shift: &'a CubeTensor,
     table: &'a CubeTensor,
+    /// What is added to the scale.
+    offset: f32,
     form: Form,
 }
 
@@ -46,12 +48,14 @@ struct Parameters {
     /// Quads from one batch item's scale to the next one's.
     stride: u32,
     tokens: u32,
+    offset: f32,
 }
 
 impl<'a> Norm<'a> {
-    pub fn layer(x: &'a CubeTensor, scale: &'a CubeTensor, shift: &'a CubeTensor) -> Self {
+    pub fn layer(x: &'a CubeTensor, scale: &'a CubeTensor, shift: &'a CubeTensor, offset: f32) -> Self {
         let mut norm = Self::heads(x, shift, scale, 1, None);
         norm.form.centred = true;
+        norm.offset = offset;
         norm
     }
 
@@ -77,6 +81,7 @@ impl<'a> Norm<'a> {
             scale,
             shift: bias,
             table: table.unwrap_or(scale),
+            offset: 0.0,
             form,
         }
     }
@@ -86,7 +91,7 @@ impl<'a> Norm<'a> {
         let quads = self.form.quads;
         let tokens = self.x.meta.shape()[1];
         let stride = usize::from(len(self.scale) > 4 * quads) * quads;
-        ParametersLaunch::new(scale, shift, table, stride as u32, tokens as u32)
+        ParametersLaunch::new(scale, shift, table, stride as u32, tokens as u32, self.offset)
     }
 
     /// The cubes that share one batch item, and the launch grid.
@@ -226,6 +231,17 @@ fn standardise(token: &mut Array<Quad>, bias: &Array<Quad>, #[comptime] form: Fo
 
 #[cube]
 impl Parameters {
+    /// This unit's quads of the batch item's scale and shift.
+    fn load(&self, #[comptime] form: Form) -> (Array<Quad>, Array<Quad>) {
+        let own = (CUBE_POS_Y * self.stride) as usize;
+        let mut scale = load::<f32>(&self.scale, own, form);
+        #[unroll]
+        for i in 0..form.held {
+            scale[i] += Quad::new(self.offset);
+        }
+        (scale, load::<f32>(&self.shift, own, form))
+    }
+
     /// Where a token's quad lies in `[batch, heads, tokens, head_dim]`.
     fn by_head(&self, token: u32, column: usize, #[comptime] form: Form) -> usize {
         let head = CUBE_POS_Y as usize * comptime!(form.quads / form.head_quads)
@@ -265,9 +281,7 @@ fn normalise<F: Float>(
     out: &mut [Vector<F, Const<4>>],
     #[comptime] form: Form,
 ) {
-    let own = (CUBE_POS_Y * parameters.stride) as usize;
-    let scale = load::<f32>(&parameters.scale, own, form);
-    let shift = load::<f32>(&parameters.shift, own, form);
+    let (scale, shift) = parameters.load(form);
     for token in range_stepped(CUBE_POS_X, parameters.tokens, CUBE_COUNT_X) {
         let start = (CUBE_POS_Y * parameters.tokens + token) as usize * form.quads;
         let mut normal = load::<F>(x, start, form);
@@ -299,9 +313,7 @@ fn norm_gradients<F: Float>(
     #[comptime] form: Form,
     #[comptime] adds: bool,
 ) {
-    let own = (CUBE_POS_Y * parameters.stride) as usize;
-    let scale = load::<f32>(&parameters.scale, own, form);
-    let shift = load::<f32>(&parameters.shift, own, form);
+    let (scale, shift) = parameters.load(form);
     let mut scale_sums = Array::<Quad>::new(form.held);
     let mut shift_sums = Array::<Quad>::new(form.held);
     #[unroll]
