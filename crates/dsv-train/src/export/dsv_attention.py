@@ -3,25 +3,28 @@
     sys.path.insert(0, "FOLDER"); import dsv_attention
     dsv_attention.install(pipeline.transformer)
 
-It needs PyTorch 2.6 or later, for FlexAttention. On a GPU the first call at each size compiles.
+It needs PyTorch 2.9 or later, for FlexAttention. On a GPU the first call at each size compiles.
 """
 
 import functools
 import itertools
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 # Keys that the tail takes as one, keys that are pooled for scoring, and query rows for a group.
 TAIL_RUN, KEY_RUN, PROXIES = 64, 16, 8
 # FlexAttention's block of queries and of keys.
 BLOCK = 128
+# Pooled scores that are formed at once.
+MOST_SCORES = 1 << 26
 Point = tuple[int, ...]
 
 
@@ -63,7 +66,9 @@ def token_order(grid: Point, group: int) -> Tensor:
 
 def in_runs(x: Tensor, run: int, axis: int) -> Tensor:
     """Pads `axis`, which is negative, with zeros and splits it into runs."""
-    return torch.nn.functional.pad(x, (0, 0) * (-axis - 1) + (0, -x.shape[axis] % run)).unflatten(axis, (-1, run))
+    if x.shape[axis] % run:
+        x = torch.nn.functional.pad(x, (0, 0) * (-axis - 1) + (0, -x.shape[axis] % run))
+    return x.unflatten(axis, (-1, run))
 
 
 def lengths(count: int, run: int, device: torch.device) -> Tensor:
@@ -85,8 +90,43 @@ def nearness(grid: Point, voxel: int, group: int, tile: int, device: torch.devic
 
 
 @functools.cache
-def compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=False)
+def permutations(grid: Point, voxel: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """From diffusers' order of tokens to the run's, and back."""
+    order = (token_order(grid, voxel) * torch.tensor([grid[1] * grid[2], grid[2], 1])).sum(-1).to(device)
+    return order, order.argsort()
+
+
+@functools.cache
+def unit_counts(budgets: tuple[float, ...], units: int, device: torch.device) -> Tensor:
+    return torch.tensor([max(int(budget * units + 0.5), budget > 0) for budget in budgets], device=device)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which is compiled when its first argument is on a GPU."""
+    fast = torch.compile(function, dynamic=False)
+    return lambda x, *others, **named: (fast if x.is_cuda else function)(x, *others, **named)
+
+
+flex = compiled(flex_attention)
+
+
+@compiled
+def rotated(x: Tensor, cosines: Tensor, sines: Tensor, order: Tensor) -> Tensor:
+    """[batch, tokens, heads, head_dim], with RoPE and in the run's order."""
+    even, odd, cosines, sines = x[..., ::2], x[..., 1::2], cosines[..., ::2], sines[..., 1::2]
+    return torch.stack([even * cosines - odd * sines, even * sines + odd * cosines], -1).flatten(-2).type_as(x)[:, order]
+
+
+@compiled
+def shares(logits: Tensor, weights: Tensor, proxies: int, runs: int) -> Tensor:
+    """The softmax of each row, summed over a group's `proxies` rows and a unit's `runs` columns."""
+    return in_runs(in_runs((logits + weights).softmax(-1), runs, -1).sum(-1), proxies, -2).sum(-2)
+
+
+@compiled
+def merged(first: Tensor, second: Tensor, first_lse: Tensor, second_lse: Tensor) -> Tensor:
+    """Attention over two sets of keys, from each one's output and log-sum-exp."""
+    return first.float().lerp(second.float(), (second_lse - first_lse).sigmoid()[..., None]).type_as(first)
 
 
 class SparseProcessor:
@@ -106,19 +146,16 @@ class SparseProcessor:
         if self.predictor is not None:
             self.predictor = self.predictor.to(q.device)
             queries, keys = queries @ self.predictor[0], keys @ self.predictor[1]
-        weights = lengths(tokens, key_run, q.device).log()
-
-        def of_head(head: int) -> Tensor:
-            logits = queries[:, head] @ keys[:, head].mT / math.sqrt(keys.shape[-1]) + weights
-            return in_runs(in_runs(logits.softmax(-1), unit // key_run, -1).sum(-1), proxies, -2).sum(-2)
-
-        return torch.stack([of_head(head) for head in range(q.shape[1])], 1)
+        queries, weights = queries / math.sqrt(keys.shape[-1]), lengths(tokens, key_run, q.device).log()
+        heads = max(1, MOST_SCORES // (queries.shape[-2] * keys.shape[-2]))
+        parts = zip(queries.split(heads, 1), keys.split(heads, 1), strict=True)
+        return torch.cat([shares(rows @ columns.mT, weights, proxies, unit // key_run) for rows, columns in parts], 1)
 
     def select(self, q: Tensor, k: Tensor) -> Tensor:
         """[batch, heads, groups, units]: whether a group takes a unit."""
         voxel, group, unit, near = (self.run[name] for name in ("voxel", "group", "unit", "near"))
         units = math.ceil(k.shape[-2] / unit)
-        counts = torch.tensor([max(int(budget * units + 0.5), budget > 0) for budget in self.budgets], device=q.device)
+        counts = unit_counts(tuple(self.budgets), units, q.device)
         if self.run["selector"] == "window":
             places = nearness(self.grid, voxel, group, unit, q.device).expand(*q.shape[:2], -1, -1)
         else:
@@ -128,53 +165,61 @@ class SparseProcessor:
             places = scores.argsort(descending=True, stable=True).argsort()
         return places < counts[:, None, None]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        group, unit, tokens = self.run["group"], self.run["unit"], q.shape[-2]
-        chosen = self.select(q, k)
-        # The tail's means follow the keys, from the start of a block. A mean's weight is the number
-        # of its keys that a group has left out.
-        start = math.ceil(tokens / BLOCK) * BLOCK
-        sizes = lengths(tokens, TAIL_RUN, q.device)
+    def mask(self, chosen: Tensor, tokens: int) -> BlockMask:
+        """For queries and keys that are padded to whole blocks. A block that is taken whole skips `visible`."""
+        group, unit = self.run["group"], self.run["unit"]
+        blocks = in_runs(in_runs(chosen, BLOCK // unit, -1), BLOCK // group, -3)
+        padded = blocks.flatten(-2).flatten(-3, -2)
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return padded[batch, head, query // group, key // unit] & (key < tokens)
+
+        def listed(x: Tensor) -> list[Tensor]:
+            return [x.sum(-1).int(), x.contiguous().byte().argsort(descending=True, stable=True).int()]
+
+        full = blocks.all(-1).all(-2) & (lengths(tokens, BLOCK, chosen.device) == BLOCK)
+        partial = blocks.any(-1).any(-2) & ~full
+        # Only a backward pass reads the lists of queries.
+        by_key = [*listed(partial.mT), *listed(full.mT)] if torch.is_grad_enabled() else [None] * 4
+        return BlockMask((full.shape[-1] * BLOCK,) * 2, *listed(partial), *listed(full), *by_key, (BLOCK, BLOCK), visible)
+
+    def tail(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp of padded queries over the means of runs of keys.
+
+        A mean's weight is the number of its keys that a group has left out. Each block of queries
+        poses as a head, so that with groups of a block the weights do not depend on the query.
+        """
+        group, unit, sizes = self.run["group"], self.run["unit"], lengths(k.shape[-2], TAIL_RUN, q.device)
         if unit == 1:
             left = sizes - in_runs(chosen, TAIL_RUN, -1).sum(-1)
         else:
             left = sizes * ~chosen.repeat_interleave(unit // TAIL_RUN, -1)[..., : len(sizes)]
-        biases = in_runs(left * self.run["tail"], BLOCK, -1).flatten(-2).log()
-        k, v = (torch.cat([in_runs(part, BLOCK, -2).flatten(-3, -2) for part in (x, means(x, TAIL_RUN).to(x.dtype))], -2) for x in (k, v))
-        last_group, last_unit = chosen.shape[-2] - 1, chosen.shape[-1] - 1
+        biases = in_runs(in_runs(left, BLOCK, -1).flatten(-2), BLOCK // group, -2).flatten(0, 1).flatten(1, 2).log()
 
-        def bias(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return biases[batch, head, (query // group).clamp(max=last_group), (key - start).clamp(min=0)]
+        def weigh(score: Tensor, head: Tensor, block: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return score + biases[head, block if group == BLOCK else (block * BLOCK + query) // group, key]
 
-        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            taken = chosen[batch, head, (query // group).clamp(max=last_group), (key // unit).clamp(max=last_unit)]
-            return torch.where(key < start, taken & (key < tokens), bias(batch, head, query, key) >= 0)
+        k, v = (in_runs(means(x, TAIL_RUN).type_as(x), BLOCK, -2).flatten(0, 1).flatten(1, 2)[:, None] for x in (k, v))
+        output, aux = flex(in_runs(q.flatten(0, 1), BLOCK, -2), k, v, weigh, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return output.reshape(q.shape), aux.lse.reshape(q.shape[:-1])
 
-        def weigh(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return score + torch.where(key < start, 0, bias(batch, head, query, key).clamp(min=0))
-
-        blocks = in_runs(in_runs(chosen, BLOCK // unit, -1), BLOCK // group, -3)
-        full = blocks.all(-1).all(-2) & (lengths(tokens, BLOCK, q.device) == BLOCK)
-        tail = torch.full((*full.shape[:-1], biases.shape[-1] // BLOCK), self.run["tail"], device=q.device)
-        partial = torch.cat([blocks.any(-1).any(-2) & ~full, tail], -1)
-        full = torch.cat([full, torch.zeros_like(tail)], -1)
-        lists = [part for x in (partial, full) for part in (x.sum(-1).int(), x.byte().argsort(descending=True, stable=True).int())]
-        mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=BLOCK, mask_mod=visible, seq_lengths=(tokens, k.shape[-2]))
-        return (compiled() if q.is_cuda else flex_attention)(q, k, v, weigh if self.run["tail"] else None, mask)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """On [batch, heads, tokens, head_dim], in the run's order."""
+        tokens, chosen = q.shape[-2], self.select(q.detach(), k.detach())
+        whole = [in_runs(x, BLOCK, -2).flatten(-3, -2).contiguous() for x in (q, k, v)]
+        output, aux = flex(*whole, block_mask=self.mask(chosen, tokens), return_aux=AuxRequest(lse=True))
+        if self.run["tail"]:
+            rest, rest_lse = self.tail(whole[0], k, v, chosen)
+            output = merged(output, rest, aux.lse, rest_lse)
+        return output[:, :, :tokens]
 
     def __call__(self, attn: Any, hidden_states: Tensor, _text: None, _mask: None, rotary_emb: tuple[Tensor, Tensor]) -> Tensor:
-        cosines, sines = rotary_emb[0][..., ::2], rotary_emb[1][..., 1::2]
-
-        def rotated(x: Tensor) -> Tensor:
-            even, odd = x[..., ::2], x[..., 1::2]
-            return torch.stack([even * cosines - odd * sines, even * sines + odd * cosines], -1).flatten(-2).type_as(x)
-
         q, k = attn.norm_q(attn.to_q(hidden_states)), attn.norm_k(attn.to_k(hidden_states))
         q, k, v = (x.unflatten(-1, (attn.heads, -1)) for x in (q, k, attn.to_v(hidden_states)))
-        _, rows, columns = self.grid
-        order = (token_order(self.grid, self.run["voxel"]) * torch.tensor([rows * columns, columns, 1])).sum(-1).to(q.device)
-        output = self.attend(*(x[:, order].transpose(1, 2).to(v.dtype) for x in (rotated(q), rotated(k), v)))
-        return attn.to_out[0](output.transpose(1, 2)[:, order.argsort()].flatten(2))
+        order, back = permutations(self.grid, self.run["voxel"], q.device)
+        q, k = (rotated(x, *rotary_emb, order).type_as(v) for x in (q, k))
+        output = self.attend(*(x.transpose(1, 2) for x in (q, k, v[:, order])))
+        return attn.to_out[0](output.transpose(1, 2)[:, back].flatten(2))
 
 
 def install(transformer: Any, folder: str | Path | None = None) -> None:
