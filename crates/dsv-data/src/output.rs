@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use image::codecs::gif::{GifEncoder, Repeat};
-use image::{Delay, Frame, RgbaImage};
+use gif::{DisposalMethod, Encoder, Frame, Repeat};
+use rayon::prelude::*;
 
 use crate::files::has_extension;
 use crate::{Error, Video, ffmpeg, ffmpeg_version};
@@ -42,27 +42,28 @@ impl VideoFile {
 }
 
 fn write_gif(video: &Video, path: &Path) -> io::Result<()> {
-    let [_, height, width] = video.format.size.dims();
+    let [_, height, width] = video.format.size.dims().map(u16::try_from);
+    let (Ok(height), Ok(width)) = (height, width) else {
+        return Err(io::Error::other("a GIF's sides are at most 65535 pixels"));
+    };
     // GIF counts hundredths of a second. Rounding each frame's end keeps the total time right.
     let end = |frames: usize| (frames as f64 * 100.0 / f64::from(video.format.fps)).round() as u32;
-    let frames = video
-        .rgb
-        .chunks(video.format.size.frame_bytes())
-        .enumerate()
-        .map(|(index, rgb)| {
-            let image = RgbaImage::from_fn(width as u32, height as u32, |x, y| {
-                let at = (y as usize * width + x as usize) * 3;
-                [rgb[at], rgb[at + 1], rgb[at + 2], u8::MAX].into()
-            });
-            let delay = Delay::from_numer_denom_ms((end(index + 1) - end(index)) * 10, 1);
-            Frame::from_parts(image, 0, 0, delay)
-        });
-    let mut file = BufWriter::new(File::create(path)?);
-    let mut encoder = GifEncoder::new_with_speed(&mut file, GIF_SPEED);
-    encoder
-        .set_repeat(Repeat::Infinite)
-        .map_err(io::Error::other)?;
-    encoder.encode_frames(frames).map_err(io::Error::other)?;
-    drop(encoder);
-    file.flush()
+    let pictures = video.rgb.par_chunks(video.format.size.frame_bytes());
+    let frames = pictures.enumerate().map(|(index, rgb)| {
+        let mut frame = Frame::from_rgb_speed(width, height, rgb, GIF_SPEED);
+        frame.delay = (end(index + 1) - end(index)).try_into().unwrap_or(u16::MAX);
+        frame.dispose = DisposalMethod::Background;
+        frame.make_lzw_pre_encoded();
+        frame
+    });
+    let file = BufWriter::new(File::create(path)?);
+    let write = || {
+        let mut encoder = Encoder::new(file, width, height, &[])?;
+        encoder.set_repeat(Repeat::Infinite)?;
+        for frame in frames.collect::<Vec<_>>() {
+            encoder.write_lzw_pre_encoded_frame(&frame)?;
+        }
+        encoder.into_inner()
+    };
+    write().map_err(io::Error::other)?.flush()
 }
