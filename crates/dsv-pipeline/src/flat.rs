@@ -31,14 +31,14 @@ pub(crate) fn sizes(module: &impl Module) -> Vec<(usize, bool)> {
 }
 
 /// This rank's part of `values`.
-pub(crate) fn own_part(values: &[f32], group: &Group) -> Vec<f32> {
+pub(crate) fn own_part<T: Copy + Default>(values: &[T], group: &Group) -> Vec<T> {
     let each = values.len().div_ceil(group.ranks());
     let mut own = values
         .chunks(each)
         .nth(group.rank())
         .unwrap_or_default()
         .to_vec();
-    own.resize(each, 0.0);
+    own.resize(each, T::default());
     own
 }
 

@@ -11,7 +11,6 @@ use burn::tensor::{DType, Device, Element, Int, Shape, Tensor, TensorData};
 use dsv_comm::Group;
 use dsv_dit::{BlockModel, Error, Parameters, Weight};
 use float8::F8E4M3;
-use half::bf16;
 use rayon::prelude::*;
 
 use crate::flat::{self, Shard};
@@ -54,31 +53,43 @@ enum Matrix {
 
 impl Matrix {
     /// With `shards`, this rank's part of it.
-    fn new(values: Vec<f32>, storage: Storage, shards: Option<&Group>) -> Self {
-        let own = |values: Vec<f32>| match shards {
-            Some(group) => flat::own_part(&values, group),
-            None => values,
-        };
-        match storage {
-            Storage::F32 => Self::host(own(values), 1.0),
-            Storage::Bf16 => {
-                let values = own(values).into_par_iter().map(bf16::from_f32);
-                Self::host(values.collect(), 1.0)
-            }
+    fn new(
+        weight: &Weight,
+        stored: Result<TensorData, String>,
+        storage: Storage,
+        shards: Option<&Group>,
+    ) -> Result<Self, Error> {
+        Ok(match storage {
+            Storage::F32 => Self::host(weight.values_from(stored)?, 1.0, shards),
+            Storage::Bf16 => Self::host(weight.rounded_from(stored)?, 1.0, shards),
             Storage::Fp8 => {
+                let values = weight.values_from(stored)?;
                 // The scale is the whole matrix's, so shards hold the same codes as one rank would.
                 let sizes = values.par_iter().map(|it| it.abs());
                 let largest = sizes.reduce(|| f32::MIN_POSITIVE, f32::max);
                 let code = |value: f32| F8E4M3::from_f32(value / largest * FP8_LARGEST).to_bits();
-                let codes = own(values).into_par_iter().map(code);
-                Self::host(codes.collect(), largest / FP8_LARGEST)
+                let codes = values.into_par_iter().map(code).collect();
+                Self::host(codes, largest / FP8_LARGEST, shards)
             }
-        }
+        })
     }
 
-    fn host<E: Element>(values: Vec<E>, scale: f32) -> Self {
+    fn host<E: Element>(mut values: Vec<E>, scale: f32, shards: Option<&Group>) -> Self {
+        if let Some(group) = shards {
+            values = flat::own_part(&values, group);
+        }
         let shape = [values.len()];
         Self::Host(TensorData::new(values, shape), scale)
+    }
+
+    /// For many uploads: in memory that the device reads directly, and that a clone shares.
+    fn pinned(self, device: &Device) -> Self {
+        let Self::Host(mut data, scale) = self else {
+            return self;
+        };
+        device.staging([&mut data].into_iter());
+        let (bytes, shape, dtype) = data.into_parts();
+        Self::Host(TensorData::from_bytes(bytes.shared(), shape, dtype), scale)
     }
 
     fn on(self, device: &Device) -> Self {
@@ -125,12 +136,15 @@ pub(crate) struct Frozen {
     shards: Option<(Group, DType)>,
 }
 
+/// Takes a matrix as it is stored, with its stand-in's id.
+type Freeze<'a> = dyn FnMut(ParamId, &Weight, Result<TensorData, String>) -> Result<(), Error> + 'a;
+
 /// Gives each parameter of a skeleton its values, or a stand-in.
 struct Fill<'a, F> {
     weights: std::vec::IntoIter<Weight>,
     read: F,
     device: &'a Device,
-    frozen: &'a mut dyn FnMut(ParamId, Vec<f32>),
+    frozen: &'a mut Freeze<'a>,
     failure: Option<Error>,
 }
 
@@ -141,19 +155,19 @@ impl<F: FnMut(&str) -> Result<TensorData, String>> ModuleMapper for Fill<'_, F> 
             return param;
         }
         let shape: Shape = param.lazy_shape();
-        match weight.values_from((self.read)(weight.name())) {
-            Ok(values) if D == 2 && weight.in_block() => {
-                let stand_in = Tensor::<D>::zeros([1; D], self.device).expand(shape);
-                let stand_in = Param::initialized(ParamId::new(), stand_in);
-                (self.frozen)(stand_in.id, values);
-                stand_in
-            }
-            Ok(values) => Param::from_data(TensorData::new(values, shape), self.device),
-            Err(error) => {
-                self.failure = Some(error);
-                param
-            }
-        }
+        let stored = (self.read)(weight.name());
+        let filled = if D == 2 && weight.in_block() {
+            let stand_in = Tensor::<D>::zeros([1; D], self.device).expand(shape);
+            let stand_in = Param::initialized(ParamId::new(), stand_in);
+            (self.frozen)(stand_in.id, &weight, stored).map(|()| stand_in)
+        } else {
+            let values = weight.values_from(stored);
+            values.map(|values| Param::from_data(TensorData::new(values, shape), self.device))
+        };
+        filled.unwrap_or_else(|error| {
+            self.failure = Some(error);
+            param
+        })
     }
 }
 
@@ -233,16 +247,17 @@ impl Frozen {
             weights: skeleton.lazy_weights()?.into_iter(),
             read,
             device,
-            frozen: &mut |id, values| {
+            frozen: &mut |id, weight, stored| {
                 let index = owners.next().expect("a block for each matrix");
-                let len = values.len();
-                let matrix = Matrix::new(values, storage, shards.as_ref().map(|it| &it.0));
+                let len = weight.shape().iter().product();
+                let matrix = Matrix::new(weight, stored, storage, shards.as_ref().map(|it| &it.0))?;
                 let matrix = if index < streamed {
-                    matrix
+                    matrix.pinned(device)
                 } else {
                     matrix.on(device)
                 };
                 blocks[index].push((id, len, matrix));
+                Ok(())
             },
             failure: None,
         };

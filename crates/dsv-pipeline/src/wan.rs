@@ -290,10 +290,16 @@ impl Wan {
     }
 }
 
-/// One of the `weights`, as a model's loader takes it.
+/// One of the `weights`, as a model's loader takes it: in bf16 if it is stored so, or else in f32.
 pub fn read_parameter(weights: &Weights, name: &str) -> Result<TensorData, String> {
-    let array = weights.read(name).map_err(|error| error.to_string())?;
-    Ok(TensorData::new(array.values, array.shape))
+    let read = || {
+        let shape = weights.shape(name)?.to_vec();
+        Ok(match weights.read_bf16(name)? {
+            Some(values) => TensorData::new(values, shape),
+            None => TensorData::new(weights.read(name)?.values, shape),
+        })
+    };
+    read().map_err(|error: dsv_weights::Error| error.to_string())
 }
 
 impl Pipeline {

@@ -2,14 +2,17 @@
 //! no crash.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::thread;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
+/// A long range is read by several threads, each of which gets at least so many bytes.
+const READERS: usize = 8;
+const SHORTEST_PART: usize = 2 << 20;
 
 /// Why a file is no [`Container`]. The caller knows its name, and what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +34,7 @@ pub enum Flaw {
 pub struct Container {
     /// Each tensor's type, shape and place, and the text fields.
     pub header: Metadata,
-    file: Mutex<File>,
+    file: File,
     data_start: u64,
 }
 
@@ -76,7 +79,7 @@ impl Container {
         }
         Ok(Self {
             header,
-            file: Mutex::new(file),
+            file,
             data_start,
         })
     }
@@ -84,10 +87,49 @@ impl Container {
     /// The stored bytes in `range`, counted from the tensor's start.
     pub fn bytes(&self, tensor: &TensorInfo, range: Range<usize>) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; range.len()];
-        let start = self.data_start + (tensor.data_offsets.0 + range.start) as u64;
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(start))?;
-        file.read_exact(&mut bytes)?;
+        self.fill(tensor, range.start, &mut bytes)?;
         Ok(bytes)
     }
+
+    /// The tensor's bytes, counted from the file's start.
+    pub(crate) fn place(&self, tensor: &TensorInfo) -> Range<u64> {
+        let (start, end) = tensor.data_offsets;
+        self.data_start + start as u64..self.data_start + end as u64
+    }
+
+    /// Fills `bytes` with the tensor's, from its `first` on. The threads are not Rayon's, whose
+    /// workers may all be waiting for the caller.
+    pub(crate) fn fill(
+        &self,
+        tensor: &TensorInfo,
+        first: usize,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
+        let start = self.place(tensor).start + first as u64;
+        let part = bytes.len().div_ceil(READERS).max(SHORTEST_PART);
+        if bytes.len() <= part {
+            return read_at(&self.file, bytes, start);
+        }
+        thread::scope(|scope| {
+            let parts = bytes.chunks_mut(part).zip((start..).step_by(part));
+            let readers = parts.map(|(bytes, at)| {
+                thread::Builder::new().spawn_scoped(scope, move || read_at(&self.file, bytes, at))
+            });
+            let mut readers = Vec::from_iter(readers).into_iter();
+            readers.try_for_each(|reader| reader?.join().expect("reading does not panic"))
+        })
+    }
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, bytes: &mut [u8], start: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, start)
+}
+
+#[cfg(not(unix))]
+fn read_at(mut file: &File, bytes: &mut [u8], start: u64) -> io::Result<()> {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
+    file.read_exact(bytes)
 }

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use bytemuck::Pod;
 use float8::{F8E4M3, F8E5M2};
-use half::{bf16, f16};
+use half::f16;
 use safetensors::tensor::{Dtype, TensorInfo};
 
 use crate::{Container, Error, Flaw};
@@ -13,7 +14,7 @@ use crate::{Container, Error, Flaw};
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub file: Container,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 impl Shard {
@@ -39,6 +40,22 @@ impl Shard {
         bytes.map_err(Error::io(&self.path))
     }
 
+    /// The stored elements in `range`, whose type has the size of `T`.
+    pub fn elements<T: Pod>(
+        &self,
+        tensor: &TensorInfo,
+        range: Range<usize>,
+    ) -> Result<Vec<T>, Error> {
+        let mut elements = vec![T::zeroed(); range.len()];
+        let bytes = bytemuck::cast_slice_mut(&mut elements);
+        let filled = self.file.fill(tensor, range.start * size_of::<T>(), bytes);
+        filled.map_err(Error::io(&self.path))?;
+        if cfg!(target_endian = "big") {
+            bytes.chunks_mut(size_of::<T>()).for_each(<[u8]>::reverse);
+        }
+        Ok(elements)
+    }
+
     /// The tensor's values in `range`.
     pub fn values(
         &self,
@@ -48,12 +65,12 @@ impl Shard {
     ) -> Result<Vec<f32>, Error> {
         let bytes = |width: usize| self.bytes(tensor, range.start * width..range.end * width);
         match tensor.dtype {
-            Dtype::F32 => Ok(convert(&bytes(4)?, f32::from_le_bytes)),
+            Dtype::F32 => self.elements(tensor, range),
             Dtype::F16 => Ok(convert(&bytes(2)?, |value| {
                 f16::from_le_bytes(value).to_f32()
             })),
-            Dtype::BF16 => Ok(convert(&bytes(2)?, |value| {
-                bf16::from_le_bytes(value).to_f32()
+            Dtype::BF16 => Ok(convert(&bytes(2)?, |[low, high]| {
+                f32::from_le_bytes([0, 0, low, high])
             })),
             Dtype::F8_E4M3 => Ok(look_up(&bytes(1)?, |bits| F8E4M3::from_bits(bits).to_f32())),
             Dtype::F8_E5M2 => Ok(look_up(&bytes(1)?, |bits| F8E5M2::from_bits(bits).to_f32())),

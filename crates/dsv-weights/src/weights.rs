@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use safetensors::tensor::TensorInfo;
+use half::bf16;
+use half::vec::HalfBitsVecExt;
+use safetensors::tensor::{Dtype, TensorInfo};
 use serde::Deserialize;
 
 use crate::place::{is_plain, read_json};
 use crate::shard::Shard;
-use crate::{Error, Place, names};
+use crate::{Error, Place, Precision, names};
 
 /// ComfyUI's two names for what a layer's FP8 weight is multiplied by.
 const SCALES: [&str; 2] = ["scale_weight", "weight_scale"];
@@ -177,6 +179,29 @@ impl Weights {
         let shape = self.shape(name)?.to_vec();
         let values = self.values(name, 0..shape.iter().product())?;
         Ok(Array { shape, values })
+    }
+
+    /// A whole tensor as it is stored, if that is in bf16.
+    pub fn read_bf16(&self, name: &str) -> Result<Option<Vec<bf16>>, Error> {
+        let (shard, info) = self.entry(name)?;
+        let Some((Precision::Bf16, ..)) = self.locate(name) else {
+            return Ok(None);
+        };
+        let bits = shard.elements::<u16>(info, 0..info.shape.iter().product())?;
+        Ok(Some(bits.reinterpret_into()))
+    }
+
+    /// The type, the file and the bytes of a tensor that is stored in f32 or bf16, for a caller that
+    /// reads it straight into memory of its own.
+    pub fn locate(&self, name: &str) -> Option<(Precision, &Path, Range<u64>)> {
+        let (shard, info) = self.tensors.get(name)?;
+        let precision = match info.dtype {
+            _ if self.scales.contains_key(name) => return None,
+            Dtype::F32 => Precision::F32,
+            Dtype::BF16 => Precision::Bf16,
+            _ => return None,
+        };
+        Some((precision, &shard.path, shard.file.place(info)))
     }
 
     /// Some rows of a matrix, so that a large embedding table never has to be in memory.

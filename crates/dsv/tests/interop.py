@@ -175,6 +175,16 @@ class Interop(unittest.TestCase):
             dsv(f"train --autoencoder {name} --size 5x32x32 --limit 2 --steps 2 --device cpu --out {name}-run --set data.cache={name}-cache")
         self.assertEqual(Path("vae-run/sample.gif").read_bytes(), Path("vae.safetensors-run/sample.gif").read_bytes())
 
+    def test_weights_in_bf16_sample_as_their_values_in_f32(self):
+        model = pipeline().transformer.to(torch.bfloat16)
+        for name in ("rounded", "widened"):
+            shutil.copytree("wan", name, ignore=shutil.ignore_patterns("transformer"))
+            model.save_pretrained(f"{name}/transformer")
+            model = model.float()
+        for frozen in ("f32", "bf16", "fp8"):
+            flags = f"--steps 2 --set frozen={frozen}"
+            self.assertTrue(torch.equal(ours("rounded", flags), ours("widened", flags)))
+
     def test_an_export_stays_sparse_in_diffusers(self):
         sparse = "--set attention.sparse_below=1 --set attention.ramp_steps=0 --set attention.mean_density=0.4 --dense-steps 2"
         cases = [

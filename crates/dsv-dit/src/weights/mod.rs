@@ -5,7 +5,7 @@ mod lora;
 mod slot;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor, TensorData, bf16};
 use std::collections::BTreeMap;
 use std::slice::from_ref;
 
@@ -69,6 +69,11 @@ impl Weight {
 
     /// What [`Dit::load`] would fill it with, in the model's own layout, had it read `stored`.
     pub fn values_from(&self, stored: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
+        self.slot.unpack(stored)
+    }
+
+    /// As [`values_from`](Self::values_from), rounded.
+    pub fn rounded_from(&self, stored: Result<TensorData, String>) -> Result<Vec<bf16>, Error> {
         self.slot.unpack(stored)
     }
 

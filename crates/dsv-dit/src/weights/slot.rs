@@ -1,12 +1,12 @@
 //! Converts one parameter between Burn's layout and PyTorch's.
 
-use burn::tensor::TensorData;
+use burn::tensor::{Element, TensorData, bf16};
 use rayon::prelude::*;
 
 use crate::{Error, PATCH};
 
 /// Rows that are transposed together, so that each line of the cache is read once.
-const BAND: usize = 16;
+const BAND: usize = 32;
 
 /// One parameter, as the model holds it and as diffusers stores it.
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ impl Slot {
     }
 
     /// Undoes [`pack`](Self::pack) on what a caller has read.
-    pub fn unpack(&self, data: Result<TensorData, String>) -> Result<Vec<f32>, Error> {
+    pub fn unpack<E: Element>(&self, data: Result<TensorData, String>) -> Result<Vec<E>, Error> {
         let fail = |problem| Error::Parameter {
             name: self.name.clone(),
             problem,
@@ -76,13 +76,19 @@ impl Slot {
                 "its shape is {found:?}, but the model needs {needed:?}"
             )));
         }
-        let stored: Vec<f32> = data
-            .try_into_vec_as()
-            .map_err(|error| fail(error.to_string()))?;
+        if let Ok(stored) = data.as_slice::<bf16>() {
+            return Ok(self.transposed(stored));
+        }
+        let stored = data.try_into_vec_as::<f32>();
+        Ok(self.transposed(&stored.map_err(|error| fail(error.to_string()))?))
+    }
+
+    /// Converts the values in the same pass.
+    fn transposed<S: Element, E: Element>(&self, stored: &[S]) -> Vec<E> {
         let [inputs, outputs] = self.shape[..] else {
-            return Ok(stored);
+            return stored.iter().map(|value| value.elem()).collect();
         };
-        let mut values = vec![0.0; stored.len()];
+        let mut values = bytemuck::zeroed_vec::<E>(stored.len());
         let places = self.stored_inputs(inputs);
         let bands = values
             .par_chunks_mut(BAND * outputs)
@@ -95,10 +101,10 @@ impl Slot {
                     row[band * BAND..]
                         .iter_mut()
                         .zip(column)
-                        .for_each(|(to, &from)| *to = from);
+                        .for_each(|(to, from)| *to = from.elem());
                 }
             }
         });
-        Ok(values)
+        values
     }
 }

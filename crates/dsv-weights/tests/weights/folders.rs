@@ -37,6 +37,35 @@ fn write(
 }
 
 #[test]
+fn a_long_tensor_is_read_in_parts_and_found_in_its_file() {
+    // Whole numbers under 256 are exact in bf16.
+    let values = Vec::from_iter((0..3_000_001).map(|at| (at % 251) as f32));
+    for precision in [Precision::F32, Precision::F16, Precision::Bf16] {
+        let long = Array {
+            shape: vec![values.len()],
+            values: values.clone(),
+        };
+        let folder = tempdir().unwrap();
+        let all = [tensors(), vec![("long".into(), long.clone())]].concat();
+        let weights = write(folder.path(), all, usize::MAX, precision);
+        assert!(weights.read("long").unwrap() == long);
+        let rounded = weights.read_bf16("long").unwrap();
+        let widened = rounded.map(|it| Vec::from_iter(it.into_iter().map(f32::from)));
+        assert!(widened == (precision == Precision::Bf16).then_some(long.values));
+
+        let file = fs::read(folder.path().join(FILE)).unwrap();
+        let theirs = safetensors::SafeTensors::deserialize(&file).unwrap();
+        let found = weights.locate("long");
+        assert_eq!(found.is_some(), precision != Precision::F16);
+        if let Some((stored, path, place)) = found {
+            assert_eq!((stored, path), (precision, &*folder.path().join(FILE)));
+            let bytes = &file[place.start as usize..place.end as usize];
+            assert!(bytes == theirs.tensor("long").unwrap().data());
+        }
+    }
+}
+
+#[test]
 fn each_float_type_is_read_as_pytorch_wrote_it() {
     let weights = Weights::open(&fixture("types.safetensors")).unwrap();
     for name in ["float32", "float16", "bfloat16"] {
