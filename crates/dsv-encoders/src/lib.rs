@@ -14,6 +14,9 @@
 //! ```
 
 mod dct;
+#[cfg(test)]
+#[path = "../../../tests/devices.rs"]
+mod devices;
 mod image;
 mod nn;
 mod text;

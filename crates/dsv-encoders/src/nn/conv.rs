@@ -1,150 +1,187 @@
-//! Two-dimensional convolution. Without autotuning Burn gives a GPU its direct kernel, which uses no
-//! tensor cores, so there the windows are written out and multiplied as a matrix.
+//! Convolution over pictures, or over runs of frames. The CPU uses Burn's, and a GPU [`Taps`].
 
-use burn::backend::DispatchDevice;
-use burn::tensor::Tensor;
-use burn::tensor::module::conv2d;
-use burn::tensor::ops::ConvOptions;
+use burn::tensor::module::{conv2d, interpolate};
+use burn::tensor::ops::{ConvOptions, InterpolateMode, InterpolateOptions};
+use burn::tensor::{Tensor, s};
 
+use super::taps::{Taps, Window};
 use super::{Loader, join, working_values};
 use crate::Error;
 
 pub(crate) struct Conv {
-    /// `[outputs, inputs, side, side]`.
-    weight: Tensor<4>,
-    bias: Option<Tensor<1>>,
-    stride: usize,
-    /// Zeros before and after each row and column.
-    padding: (usize, usize),
+    kernel: Kernel,
+    window: Window,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a model has under a hundred")]
+enum Kernel {
+    /// `[outputs, inputs x frames, side, side]`, and any bias.
+    Cpu(Tensor<4>, Option<Tensor<1>>),
+    Gpu(Taps),
 }
 
 impl Conv {
     /// Keeps the picture's size. `stored` is `[outputs, inputs]` for a linear layer, or
-    /// `[outputs, inputs, side, side]`, or `[outputs, inputs, frames, side, side]`, whose frames
-    /// become further inputs.
+    /// `[outputs, inputs, side, side]`, or `[outputs, inputs, frames, side, side]`.
+    pub fn new(from: &Loader, stored: &[usize]) -> Result<Self, Error> {
+        Self::load(from, stored, true)
+    }
+
     pub fn unbiased(from: &Loader, stored: &[usize]) -> Result<Self, Error> {
-        let (inputs, side) = match stored {
-            [_, inputs @ .., side, _] if stored.len() > 3 => (inputs.iter().product(), *side),
-            _ => (stored[1], 1),
+        Self::load(from, stored, false)
+    }
+
+    fn load(from: &Loader, stored: &[usize], biased: bool) -> Result<Self, Error> {
+        let (span, side) = match *stored {
+            [_, _, span, side, _] => (span, side),
+            [_, _, side, _] => (1, side),
+            _ => (1, 1),
         };
-        Ok(Self {
-            weight: from.tensor("weight", stored, [stored[0], inputs, side, side])?,
-            bias: None,
+        let window = Window {
+            span,
+            frame_stride: 1,
+            side,
             stride: 1,
             padding: (side / 2, side / 2),
-        })
+            upsampled: false,
+        };
+        let outputs = stored[0];
+        let kernel = match from.gpu() {
+            Some(place) => {
+                let bias = match biased {
+                    true => from.values("bias", &[outputs])?,
+                    false => vec![0.0; outputs],
+                };
+                let weight = from.values("weight", stored)?;
+                Kernel::Gpu(Taps::new(&weight, bias, window, place))
+            }
+            None => {
+                let shape = [outputs, stored[1] * span, side, side];
+                let weight = from.tensor("weight", stored, shape)?;
+                let bias = biased.then(|| from.tensor("bias", &[outputs], [outputs]));
+                Kernel::Cpu(weight, bias.transpose()?)
+            }
+        };
+        Ok(Self { kernel, window })
     }
 
-    pub fn new(from: &Loader, stored: &[usize]) -> Result<Self, Error> {
-        let layer = Self::unbiased(from, stored)?;
-        Ok(Self {
-            bias: Some(from.tensor("bias", &stored[..1], [stored[0]])?),
-            ..layer
-        })
+    pub fn strided(mut self, stride: usize, padding: (usize, usize)) -> Self {
+        (self.window.stride, self.window.padding) = (stride, padding);
+        self
     }
 
-    pub fn strided(self, stride: usize, padding: (usize, usize)) -> Self {
-        Self {
-            stride,
-            padding,
-            ..self
-        }
+    /// Takes only every `stride`th run of frames.
+    pub fn frame_strided(mut self, stride: usize) -> Self {
+        self.window.frame_stride = stride;
+        self
     }
 
-    /// The pixels that it sees to either side, and its stride.
+    /// First repeats each pixel twice down and across.
+    pub fn upsampled(mut self) -> Self {
+        self.window.upsampled = true;
+        self
+    }
+
+    /// The pixels of its input that it sees to either side, and those between two of its output.
     pub fn reach(&self) -> [f32; 2] {
-        let before = self.padding.0;
-        [before.max(self.weight.dims()[3] - 1 - before), self.stride].map(|it| it as f32)
+        let window = self.window;
+        let before = window.padding.0;
+        let scale = if window.upsampled { 0.5 } else { 1.0 };
+        [before.max(window.side - 1 - before), window.stride].map(|it| it as f32 * scale)
     }
 
     /// Takes `[frames, inputs, height, width]`.
-    pub fn forward(&self, x: Tensor<4>) -> Tensor<4> {
-        let device = x.device();
-        if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) {
-            return self.as_products(x, working_values(&device));
-        }
-        let options = ConvOptions::new_with_padding([self.stride; 2], [self.padding; 2], [1; 2], 1);
-        conv2d(x, self.weight.clone(), self.bias.clone(), options)
-    }
-
-    /// Works through frames, or bands of one frame, whose windows hold about `budget` values.
-    fn as_products(&self, x: Tensor<4>, budget: usize) -> Tensor<4> {
-        let x = match self.padding {
-            (0, 0) => x,
-            padding => x.pad([padding; 2], 0.0),
+    pub fn forward(&self, mut x: Tensor<4>) -> Tensor<4> {
+        let (window, budget) = (self.window, working_values(&x.device()));
+        let (weight, bias) = match &self.kernel {
+            Kernel::Gpu(taps) => return taps.convolve(x, window, budget),
+            Kernel::Cpu(weight, bias) => (weight, bias),
         };
-        let [outputs, inputs, side, _] = self.weight.dims();
-        let [frames, _, height, width] = x.dims();
-        let [down, across] = [height, width].map(|size| (size - side) / self.stride + 1);
-        let depth = inputs * side * side;
-        let weight = self.weight.clone().reshape([1, outputs, depth]);
-        let product = |x: Tensor<4>, rows: usize| {
-            let frames = x.dims()[0];
-            let windows = x
-                .unfold::<5, _>(2, side, self.stride)
-                .unfold::<6, _>(3, side, self.stride)
-                .permute([0, 1, 4, 5, 2, 3])
-                .reshape([frames, depth, rows * across]);
-            weight
-                .clone()
-                .matmul(windows)
-                .reshape([frames, outputs, rows, across])
-        };
-        let band = (budget / (depth * across)).max(1);
-        let groups = x
-            .split((band / down).clamp(1, frames), 0)
-            .into_iter()
-            .map(|x| {
-                let bands = (0..down).step_by(band).map(|top| {
-                    let rows = band.min(down - top);
-                    product(
-                        x.clone()
-                            .narrow(2, top * self.stride, (rows - 1) * self.stride + side),
-                        rows,
-                    )
-                });
-                join(bands.collect(), 2)
-            });
-        let y = join(groups.collect(), 0);
-        match &self.bias {
-            Some(bias) => y + bias.clone().reshape([1, outputs, 1, 1]),
-            None => y,
+        if window.upsampled {
+            let [_, _, height, width] = x.dims();
+            let nearest = InterpolateOptions::new(InterpolateMode::Nearest);
+            x = interpolate(x, nearest.with_output_size([2 * height, 2 * width]));
         }
+        let convolve = |x| {
+            let options =
+                ConvOptions::new_with_padding([window.stride; 2], [window.padding; 2], [1; 2], 1);
+            conv2d(x, weight.clone(), bias.clone(), options)
+        };
+        if window.span == 1 {
+            return convolve(x);
+        }
+        // A run's frames become further channels.
+        let (span, stride) = (window.span, window.frame_stride);
+        let [frames, channels, height, width] = x.dims();
+        let at_once = (budget / (span * channels * height * width)).max(1);
+        let starts: Vec<_> = (0..=frames - span).step_by(stride).collect();
+        let x = x.reshape([frames, channels, 1, height * width]);
+        let outputs = starts.chunks(at_once).map(|starts| {
+            let tap = |at: usize| {
+                let first = starts[0] + at;
+                let last = starts[starts.len() - 1] + at;
+                x.clone().slice_dim(0, s![first..=last; stride as isize])
+            };
+            let runs = Tensor::cat((0..span).map(tap).collect(), 2);
+            convolve(runs.reshape([starts.len(), channels * span, height, width]))
+        });
+        join(outputs.collect(), 0)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use burn::tensor::Device;
+    use burn::tensor::{DType, Device};
     use dsv_random::Key;
 
     use super::*;
-    use crate::nn::upload;
+    use crate::devices;
+    use crate::nn::{download, upload};
 
-    fn random<const D: usize>(shape: [usize; D]) -> Tensor<D> {
+    fn random(shape: &[usize]) -> Vec<f32> {
         let count = shape.iter().product::<usize>() as u64;
-        let values = (0..count).map(|at| Key::new(count, "values").normal(at));
-        upload(values.collect(), shape, &Device::flex())
+        Vec::from_iter((0..count).map(|at| Key::new(count, "values").normal(at)))
     }
 
     #[test]
-    fn products_in_bands_of_any_size_agree_with_burn() {
-        for (side, stride, padding) in [
-            (3, 1, (1, 1)),
-            (3, 2, (1, 1)),
-            (3, 2, (0, 1)),
-            (1, 1, (0, 0)),
+    fn a_gpus_bands_of_any_size_agree_with_burn_on_the_cpu() {
+        let cpu = Device::flex();
+        let mut places = Vec::from_iter(devices::wgpu().map(|it| (it, DType::F32, 1e-5)));
+        if let Some(cuda) = devices::cuda() {
+            places.extend([(cuda.clone(), DType::F32, 1e-5), (cuda, DType::BF16, 2e-2)]);
+        }
+        for ([inputs, outputs], [span, frame_stride, side, stride], padding, upsampled) in [
+            ([3, 5], [1, 1, 3, 1], (1, 1), false),
+            ([8, 16], [3, 1, 3, 1], (1, 1), false),
+            ([16, 3], [1, 1, 3, 2], (1, 1), false),
+            ([8, 8], [1, 1, 3, 2], (0, 1), false),
+            ([8, 8], [3, 2, 1, 1], (0, 0), false),
+            ([16, 8], [1, 1, 3, 1], (1, 1), true),
+            ([3, 8], [1, 1, 4, 4], (0, 0), false),
         ] {
-            let conv = Conv {
-                weight: random([5, 3, side, side]),
-                bias: Some(random([5])),
+            let window = Window {
+                span,
+                frame_stride,
+                side,
                 stride,
                 padding,
+                upsampled,
             };
-            let x = random([3, 3, 10, 6]);
-            for budget in [1, 500, 3500, 1 << 20] {
-                let error = conv.as_products(x.clone(), budget) - conv.forward(x.clone());
-                assert!(error.abs().max().into_scalar::<f32>() < 1e-4);
+            let (shape, size) = ([outputs, inputs * span, side, side], [5, inputs, 10, 6]);
+            let bias = upload(random(&[outputs]), [outputs], &cpu);
+            let kernel = Kernel::Cpu(upload(random(&shape), shape, &cpu), Some(bias));
+            let expected = Conv { kernel, window }.forward(upload(random(&size), size, &cpu));
+            let largest = expected.clone().abs().max().into_scalar::<f32>();
+            for (device, dtype, tolerance) in &places {
+                let place = (device, *dtype);
+                let taps = Taps::new(&random(&shape), random(&[outputs]), window, place);
+                for budget in [1, 3500, 1 << 20] {
+                    let found = taps.convolve(upload(random(&size), size, device), window, budget);
+                    let shape = found.dims();
+                    let found = upload(download(found).unwrap(), shape, &cpu);
+                    let error = (found - expected.clone()).abs().max().into_scalar::<f32>();
+                    assert!(error < tolerance * largest, "{window:?}, {budget}: {error}");
+                }
             }
         }
     }

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use burn::tensor::{Device, Tensor};
-use dsv_weights::{Place, Weights};
+use burn::tensor::{Bytes, DType, Device, Tensor, TensorData};
+use dsv_weights::{Place, Precision, Weights};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::upload;
+use super::{on_gpu, rounded_dtype, upload};
 use crate::Error;
 
 pub(crate) fn unsupported(place: &Place, problem: impl Display) -> Error {
@@ -40,6 +40,8 @@ pub(crate) struct Loader<'a> {
     weights: &'a Weights,
     mode: Mode<'a>,
     prefix: String,
+    /// Whether convolutions compute in bf16 on tensor cores.
+    rounds: bool,
 }
 
 impl<'a> Loader<'a> {
@@ -48,6 +50,7 @@ impl<'a> Loader<'a> {
             weights,
             mode: Mode::Load(device),
             prefix: String::new(),
+            rounds: false,
         }
     }
 
@@ -63,6 +66,7 @@ impl<'a> Loader<'a> {
             weights,
             mode: Mode::Check(&used),
             prefix: String::new(),
+            rounds: false,
         })?;
         let used = used.into_inner();
         weights.refuse_extra(|name| used.contains(name) || ignored(name))?;
@@ -73,6 +77,26 @@ impl<'a> Loader<'a> {
         Self {
             prefix: format!("{}{part}.", self.prefix),
             ..*self
+        }
+    }
+
+    /// The same tensors, for convolutions that may compute in bf16.
+    pub fn rounded(&self) -> Self {
+        Self {
+            prefix: self.prefix.clone(),
+            rounds: true,
+            ..*self
+        }
+    }
+
+    /// The GPU that is loaded onto, if it is one, and the type of convolutions there.
+    pub fn gpu(&self) -> Option<(&Device, DType)> {
+        match self.mode {
+            Mode::Load(device) if self.rounds && on_gpu(device) => {
+                Some((device, rounded_dtype(device)))
+            }
+            Mode::Load(device) if on_gpu(device) => Some((device, DType::F32)),
+            _ => None,
         }
     }
 
@@ -93,10 +117,33 @@ impl<'a> Loader<'a> {
         shape: [usize; D],
     ) -> Result<Tensor<D>, Error> {
         let name = self.claim(name, stored)?;
-        Ok(match self.mode {
-            Mode::Check(_) => Tensor::zeros([1; D], &Device::flex()),
-            Mode::Load(device) => upload(self.weights.read(&name)?.values, shape, device),
+        let Mode::Load(device) = self.mode else {
+            return Ok(Tensor::zeros([1; D], &Device::flex()));
+        };
+        Ok(match self.upload_as_stored(&name, device) {
+            Some(stored) => stored.cast(DType::F32).reshape(shape),
+            None => upload(self.weights.read(&name)?.values, shape, device),
         })
+    }
+
+    /// From the file straight into the pinned memory that a GPU reads, if that has the stored type.
+    fn upload_as_stored(&self, name: &str, device: &Device) -> Option<Tensor<1>> {
+        let (precision, path, place) = self.weights.locate(name)?;
+        let dtype = match precision {
+            Precision::F32 if on_gpu(device) => DType::F32,
+            Precision::Bf16 if rounded_dtype(device) == DType::BF16 => DType::BF16,
+            _ => return None,
+        };
+        let bytes = Bytes::from_file(path, place.end - place.start, place.start);
+        let count = bytes.len() / dtype.size();
+        let mut data = TensorData::from_bytes(bytes, [count], dtype);
+        device.staging([&mut data].into_iter());
+        Some(Tensor::from_data(data, (device, dtype)))
+    }
+
+    /// The values of the tensor stored with the shape `stored`.
+    pub fn values(&self, name: &str, stored: &[usize]) -> Result<Vec<f32>, Error> {
+        Ok(self.weights.read(&self.claim(name, stored)?)?.values)
     }
 
     /// An embedding table, which stays on disk.

@@ -1,23 +1,31 @@
 //! Transfers, and the layers that work on tokens.
 
-use burn::backend::DispatchDevice;
 use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
 use burn::tensor::module::layer_norm;
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use dsv_compute::cube_device;
+use dsv_kernels::KernelPath;
+use dsv_layers::project;
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
 use crate::Error;
 
+pub(crate) fn on_gpu(device: &Device) -> bool {
+    cube_device(device).is_some()
+}
+
+/// bf16 on tensor cores, and otherwise f32.
+pub(crate) fn rounded_dtype(device: &Device) -> DType {
+    KernelPath::fastest(device).dtype()
+}
+
 /// How many values an intermediate tensor should hold at most: 64 MiB of them on the CPU, and on a
 /// GPU 512 MiB or half of its largest buffer.
 pub(crate) fn working_values(device: &Device) -> usize {
-    match device.as_dispatch() {
-        DispatchDevice::Cube(gpu) => {
-            (gpu.client().properties().memory.max_page_size / 8).min(1 << 27) as usize
-        }
-        _ => 1 << 24,
-    }
+    cube_device(device).map_or(1 << 24, |gpu| {
+        (gpu.client().properties().memory.max_page_size / 8).min(1 << 27) as usize
+    })
 }
 
 pub(crate) fn require_length(length: usize, shape: &[usize]) -> Result<(), Error> {
@@ -37,14 +45,19 @@ pub(crate) fn upload<const D: usize>(
     shape: [usize; D],
     device: &Device,
 ) -> Tensor<D> {
-    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
+    // CUDA pads the rows of a tensor with several axes, and the kernels would have to copy it.
+    let count = values.len();
+    Tensor::<1>::from_data(TensorData::new(values, [count]), (device, DType::F32)).reshape(shape)
 }
 
 pub(crate) fn download<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, Error> {
     let values: Vec<f32> = tensor
+        .flatten::<1>(0, D - 1)
+        .cast(DType::F32)
         .try_into_vec_as()
         .map_err(|error| Error::Device(format!("the device failed: {error}")))?;
-    if !values.iter().all(|value| value.is_finite()) {
+    // Without an early exit the loop is vectorised.
+    if !values.iter().fold(true, |all, it| all & it.is_finite()) {
         let problem =
             "the model gave values that are not finite; its weights or its input are damaged";
         return Err(Error::Invalid(problem.into()));
@@ -77,18 +90,32 @@ impl Activation {
     }
 }
 
+/// `a · b`. On CUDA a single `b` goes to cuBLASLt, which is faster than Burn and does not round to TF32.
+fn product(a: Tensor<3>, b: Tensor<3>) -> Tensor<3> {
+    let ([batch, _, columns], device) = (b.dims(), b.device());
+    if batch > 1 || !on_gpu(&device) {
+        return a.matmul(b);
+    }
+    let zeros = upload(vec![0.0; columns], [columns], &device);
+    let [y] = project(a, [(b.squeeze_dim(0), zeros)]);
+    y.finish()
+}
+
 pub(crate) struct Linear {
-    /// `[1, outputs, inputs]`.
+    /// `[1, inputs, outputs]`.
     weight: Tensor<3>,
     bias: Option<Tensor<3>>,
 }
 
 impl Linear {
     pub fn unbiased(from: &Loader, inputs: usize, outputs: usize) -> Result<Self, Error> {
-        Ok(Self {
-            weight: from.tensor("weight", &[outputs, inputs], [1, outputs, inputs])?,
-            bias: None,
-        })
+        let stored = from.tensor("weight", &[outputs, inputs], [1, outputs, inputs])?;
+        let mut weight = stored.transpose();
+        if from.gpu().is_some() {
+            // Copies it into that order once, rather than in every product.
+            weight = weight.flatten::<1>(0, 2).reshape([1, inputs, outputs]);
+        }
+        Ok(Self { weight, bias: None })
     }
 
     pub fn new(from: &Loader, inputs: usize, outputs: usize) -> Result<Self, Error> {
@@ -101,7 +128,7 @@ impl Linear {
 
     /// Takes `[batch, tokens, inputs]`.
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        let y = x.matmul(self.weight.clone().transpose());
+        let y = product(x, self.weight.clone());
         match &self.bias {
             Some(bias) => y + bias.clone(),
             None => y,
@@ -141,11 +168,11 @@ pub(crate) fn attend([q, k, v]: [Tensor<3>; 3], bias: Option<&Tensor<3>>) -> Ten
     let step = (working_values(&q.device()) / (batch * tokens)).max(1);
     let runs = (0..tokens).step_by(step).map(|first| {
         let queries = |x: &Tensor<3>| x.clone().narrow(1, first, step.min(tokens - first));
-        let mut scores = queries(&q).matmul(k.clone().transpose());
+        let mut scores = product(queries(&q), k.clone().transpose());
         if let Some(bias) = bias {
             scores = scores + queries(bias);
         }
-        softmax(scores, 2).matmul(v.clone())
+        product(softmax(scores, 2), v.clone())
     });
     join(runs.collect(), 1)
 }

@@ -9,10 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
-use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::on_gpu;
 use crate::Error;
 
 type Build<M> = Box<dyn Fn(&Device) -> Result<M, Error> + Send + Sync>;
@@ -40,7 +40,7 @@ impl<M: Send + 'static> Home<M> {
         &mut self,
         work: impl FnOnce(&M, &Device) -> Result<T, Error> + Send,
     ) -> Result<T, Error> {
-        if self.pool.is_none() && !matches!(self.device.as_dispatch(), DispatchDevice::Cube(_)) {
+        if self.pool.is_none() && !on_gpu(&self.device) {
             self.pool = Some(ThreadPoolBuilder::new().build().map_err(no_thread)?);
         }
         let task = || {

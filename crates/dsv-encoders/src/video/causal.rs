@@ -3,9 +3,9 @@
 
 use std::collections::VecDeque;
 
-use burn::tensor::{Tensor, s};
+use burn::tensor::Tensor;
 
-use crate::nn::{Conv, join, working_values};
+use crate::nn::{Conv, join_frames, scaled_copy};
 
 /// A convolution sees a frame and the two before it.
 const SPAN: usize = 3;
@@ -24,13 +24,13 @@ impl History {
     }
 
     fn keep_last(&mut self, x: &Tensor<4>, frames: usize) {
-        // Multiplying makes a copy. A view would keep all of `x` alive.
-        self.kept
-            .push_back(x.clone().narrow(0, x.dims()[0] - frames, frames) * 1.0);
+        // A view would keep all of `x` alive.
+        let last = x.clone().narrow(0, x.dims()[0] - frames, frames);
+        self.kept.push_back(scaled_copy(last, 1.0));
     }
 }
 
-/// Each holds a convolution whose inputs are the channels of three frames.
+/// Each holds a convolution over three frames.
 pub(super) enum Temporal {
     /// A frame for each frame, with zeros before the clip.
     Causal(Conv),
@@ -55,40 +55,19 @@ impl Temporal {
         let rest = (frames > passed).then(|| x.clone().narrow(0, passed, frames - passed));
         let past = past.unwrap_or_else(|| match self {
             Self::Halve(_) => x.clone().narrow(0, 0, 1),
-            _ => Tensor::zeros(
-                [SPAN - 1, channels, height, width],
-                (&x.device(), x.dtype()),
-            ),
+            _ => join_frames(vec![scaled_copy(x.clone().narrow(0, 0, 1), 0.0); SPAN - 1]),
         });
         drop(x);
         let needed = past.dims()[0];
-        let all = join([past].into_iter().chain(rest).collect(), 0);
+        let all = join_frames([past].into_iter().chain(rest).collect());
         history.keep_last(&all, needed);
         let made = (frames > passed).then(|| match self {
-            Self::Causal(conv) => slide(conv, all, 1),
-            Self::Halve(conv) => slide(conv, all, 2),
             Self::Double(conv) => {
-                slide(conv, all, 1).reshape([2 * (frames - passed), channels, height, width])
+                conv.forward(all)
+                    .reshape([2 * (frames - passed), channels, height, width])
             }
+            _ => self.conv().forward(all),
         });
-        join(head.into_iter().chain(made).collect(), 0)
+        join_frames(head.into_iter().chain(made).collect())
     }
-}
-
-/// Convolves every `stride`th run of three frames.
-fn slide(conv: &Conv, x: Tensor<4>, stride: usize) -> Tensor<4> {
-    let [frames, channels, height, width] = x.dims();
-    let at_once = (working_values(&x.device()) / (SPAN * channels * height * width)).max(1);
-    let starts: Vec<_> = (0..=frames - SPAN).step_by(stride).collect();
-    let x = x.reshape([frames, channels, 1, height * width]);
-    let outputs = starts.chunks(at_once).map(|starts| {
-        let tap = |at: usize| {
-            let first = starts[0] + at;
-            let last = starts[starts.len() - 1] + at;
-            x.clone().slice_dim(0, s![first..=last; stride as isize])
-        };
-        let runs = Tensor::cat((0..SPAN).map(tap).collect(), 2);
-        conv.forward(runs.reshape([starts.len(), channels * SPAN, height, width]))
-    });
-    join(outputs.collect(), 0)
 }

@@ -76,6 +76,7 @@ impl Architecture for Config {
             )?);
         }
         encoder.push(Layer::Mean);
+        let from = from.rounded();
         let mut decoder = self.decoder(&from.at("decoder"))?;
         if self.use_post_quant_conv {
             decoder.insert(
@@ -120,10 +121,11 @@ impl Config {
                 width = outputs;
             }
             if level + 1 < levels {
-                layers.extend([
-                    Layer::Upsample,
-                    Layer::conv(&from.at("upsamplers.0.conv"), width, width, 3)?,
-                ]);
+                layers.push(Layer::upsample(
+                    &from.at("upsamplers.0.conv"),
+                    width,
+                    width,
+                )?);
             }
         }
         layers.extend([self.head(from, width, 3)?, FROM_SIGNED]);

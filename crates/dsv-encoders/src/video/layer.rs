@@ -1,12 +1,11 @@
 //! The layers that the autoencoders are lists of. All take `[frames, channels, height, width]`.
+//! A convolution's result has the type that it computes in.
 
-use burn::tensor::Tensor;
-use burn::tensor::module::interpolate;
-use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
+use burn::tensor::{DType, Tensor};
 
 use super::causal::{History, Temporal};
 use crate::Error;
-use crate::nn::{Activation, Conv, Loader, attend};
+use crate::nn::{Activation, Conv, Loader, attend, join_frames, on_gpu, pixel_norm};
 
 pub(super) enum Layer {
     Conv(Conv),
@@ -26,10 +25,11 @@ pub(super) enum Layer {
         weight: Tensor<4>,
         bias: Tensor<4>,
     },
-    /// Gives each pixel's channels a root mean square of one, times a weight.
-    PixelNorm(Tensor<4>),
-    /// Repeats each pixel twice down and across.
-    Upsample,
+    /// Gives each pixel's channels a root mean square of one, times a weight, and applies any SiLU.
+    PixelNorm {
+        weight: Tensor<4>,
+        silu: bool,
+    },
     /// Keeps the first half of the channels: a distribution's mean, without its variance.
     Mean,
     /// One head over the pixels of each frame, on queries, keys and values stacked as channels.
@@ -62,6 +62,11 @@ impl Layer {
         Conv::new(from, &[outputs, inputs, side, side]).map(Self::Conv)
     }
 
+    /// Doubles the picture, and convolves it.
+    pub fn upsample(from: &Loader, inputs: usize, outputs: usize) -> Result<Self, Error> {
+        Conv::new(from, &[outputs, inputs, 3, 3]).map(|conv| Self::Conv(conv.upsampled()))
+    }
+
     /// Halves the picture, with zeros below it and to its right.
     pub fn downsample(from: &Loader, channels: usize) -> Result<Self, Error> {
         Ok(Self::Conv(
@@ -91,11 +96,12 @@ impl Layer {
 
     fn forward(&self, x: Tensor<4>, history: &mut History) -> Tensor<4> {
         let [frames, channels, height, width] = x.dims();
+        let dtype = x.dtype();
         match self {
             Self::Conv(conv) => conv.forward(x),
             Self::Temporal(layer) => layer.forward(x, history),
             Self::Activation(activation) => activation.apply(x),
-            Self::Affine { scale, shift } => x * *scale + *shift,
+            Self::Affine { scale, shift } => x.cast(DType::F32) * *scale + *shift,
             Self::SoftClamp(limit) => (x / *limit).tanh() * *limit,
             Self::Clamp(limit) => x.clamp(-limit, *limit),
             Self::GroupNorm {
@@ -106,25 +112,34 @@ impl Layer {
             } => {
                 // Two short sums round less than one long one, and give a GPU more to do at once.
                 let mean = |x: Tensor<3>| x.mean_dim(2).mean_dim(1);
-                let x = x.reshape([frames * groups, channels / groups * height, width]);
+                let x = x.cast(DType::F32).reshape([
+                    frames * groups,
+                    channels / groups * height,
+                    width,
+                ]);
                 let x = x.clone() - mean(x);
                 let deviation = (mean(x.clone() * x.clone()) + *epsilon).sqrt();
-                (x / deviation).reshape([frames, channels, height, width]) * weight.clone()
-                    + bias.clone()
+                let x = (x / deviation).reshape([frames, channels, height, width]);
+                (x * weight.clone() + bias.clone()).cast(dtype)
             }
-            Self::PixelNorm(weight) => {
+            Self::PixelNorm { weight, silu } if on_gpu(&x.device()) => {
+                pixel_norm(x, weight.clone(), *silu)
+            }
+            Self::PixelNorm { weight, silu } => {
                 let length = (x.clone() * x.clone()).sum_dim(1).sqrt().clamp_min(1e-12);
-                x / (length / (channels as f32).sqrt()) * weight.clone()
+                let x = x / (length / (channels as f32).sqrt()) * weight.clone();
+                if *silu { Activation::Silu.apply(x) } else { x }
             }
-            Self::Upsample => interpolate(
-                x,
-                InterpolateOptions::new(InterpolateMode::Nearest)
-                    .with_output_size([2 * height, 2 * width]),
-            ),
             Self::Mean => x.narrow(1, 0, channels / 2),
+            Self::Attention if frames > 1 && on_gpu(&x.device()) => {
+                let each = x.split(1, 0).into_iter();
+                join_frames(each.map(|frame| self.forward(frame, history)).collect())
+            }
             Self::Attention => {
                 let dim = channels / 3;
-                let tokens = x.reshape([frames, channels, height * width]);
+                let tokens = x
+                    .cast(DType::F32)
+                    .reshape([frames, channels, height * width]);
                 let [q, k, v] =
                     [0, 1, 2].map(|at| tokens.clone().narrow(1, at * dim, dim).transpose());
                 attend([q / (dim as f32).sqrt(), k, v], None)

@@ -12,11 +12,10 @@ mod wan_file;
 use std::ops::Range;
 use std::path::Path;
 
-use burn::backend::DispatchDevice;
 use burn::tensor::{Device, Tensor};
 use dsv_weights::Place;
 
-use crate::nn::{Resident, download, join, require_length, upload, working_values};
+use crate::nn::{Resident, download, join, on_gpu, require_length, upload, working_values};
 use crate::{Error, VideoCodec};
 use causal::History;
 use design::{Design, Geometry, Halves};
@@ -99,7 +98,7 @@ impl Autoencoder {
         &self,
         latent: &[f32],
         size: [usize; 3],
-        convert: fn(f32) -> T,
+        convert: impl Fn(f32) -> T + Send + 'static,
     ) -> Result<Vec<T>, Error> {
         let shape @ [channels, frames, down, across] = self.latent_shape(size)?;
         require_length(latent.len(), &shape)?;
@@ -173,7 +172,7 @@ fn pieces(
         .clamp(1, frames);
     // A GPU's pool has pages of the largest size so far, and keeps the smaller ones that it has
     // outgrown until the card is full. So it is shown the largest first.
-    if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) && widest > working_values(device) {
+    if on_gpu(device) && widest > working_values(device) {
         drop(Tensor::<1>::empty([widest / 3 * 4], device));
     }
     (0..frames)
@@ -288,7 +287,9 @@ impl VideoCodec for Autoencoder {
     }
 
     fn decode(&self, latent: &[f32], size: [usize; 3]) -> Result<Vec<u8>, Error> {
-        self.decode_as(latent, size, |value| (value * 255.0).round() as u8)
+        // The same as `round`, which is a call for each value.
+        let half = 0.5_f32.next_down();
+        self.decode_as(latent, size, move |value| (value * 255.0 + half) as u8)
     }
 
     fn unload(&self) {

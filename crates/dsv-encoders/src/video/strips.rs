@@ -32,7 +32,6 @@ fn reach(layers: &[Layer]) -> Option<[f32; 2]> {
         let [further, stride] = match layer {
             Layer::Conv(conv) => conv.reach(),
             Layer::Temporal(layer) => layer.conv().reach(),
-            Layer::Upsample => [0.0, 0.5],
             Layer::List(layers) => reach(layers)?,
             Layer::Sum(first, second) => [reach(first)?[0].max(reach(second)?[0]), 1.0],
             Layer::GroupNorm { .. } | Layer::Attention | Layer::Stack(_) => return None,

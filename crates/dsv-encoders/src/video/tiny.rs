@@ -114,6 +114,7 @@ impl Config {
     /// `first` is the number of the first convolution. The author counts the clamp, diffusers does not.
     fn decoder(&self, from: &Loader, first: usize) -> Result<Vec<Layer>, Error> {
         let width = self.decoder_block_out_channels[0];
+        let from = from.rounded();
         let next = |layers: &[Layer]| from.at(first + layers.len() - 1);
         let mut layers = vec![
             Layer::SoftClamp(3.0),
@@ -122,11 +123,10 @@ impl Config {
         ];
         for (level, &blocks) in self.num_decoder_blocks.iter().enumerate() {
             if level > 0 {
-                layers.push(Layer::Upsample);
-                layers.push(Layer::Conv(Conv::unbiased(
-                    &next(&layers),
-                    &[width, width, 3, 3],
-                )?));
+                // The upsampling has a number of its own, and is a part of the convolution here.
+                layers.push(Layer::List(Vec::new()));
+                let conv = Conv::unbiased(&next(&layers), &[width, width, 3, 3])?;
+                layers.push(Layer::Conv(conv.upsampled()));
             }
             for _ in 0..blocks {
                 layers.push(block(&next(&layers), width)?);

@@ -6,9 +6,7 @@ use super::causal::Temporal;
 use super::design::{Architecture, Geometry, Halves, factor, scaling};
 use super::layer::{FROM_SIGNED, Layer, TO_SIGNED};
 use crate::Error;
-use crate::nn::{Activation, Conv, Loader};
-
-const SILU: Layer = Layer::Activation(Activation::Silu);
+use crate::nn::{Conv, Loader};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Config {
@@ -62,6 +60,7 @@ impl Architecture for Config {
             pointwise(&from.at("quant_conv"), 2 * self.z_dim, 2 * self.z_dim)?,
             Layer::Mean,
         ]);
+        let from = from.rounded();
         let mut decoder = self.decoder(&from.at("decoder"))?;
         decoder.insert(
             0,
@@ -86,7 +85,7 @@ impl Config {
                 let mut layers = vec![Layer::downsample(&from.at("resample.1"), width)?];
                 if halves_time {
                     let conv = Conv::new(&from.at("time_conv"), &[width, width, 3, 1, 1])?;
-                    layers.push(Layer::Temporal(Temporal::Halve(conv)));
+                    layers.push(Layer::Temporal(Temporal::Halve(conv.frame_strided(2))));
                 }
                 blocks.push(Layer::List(layers));
             }
@@ -119,10 +118,7 @@ impl Config {
                     let conv = Conv::new(&from.at("time_conv"), &[2 * width, width, 3, 1, 1])?;
                     layers.push(Layer::Temporal(Temporal::Double(conv)));
                 }
-                layers.extend([
-                    Layer::Upsample,
-                    Layer::conv(&from.at("resample.1"), width, width / 2, 3)?,
-                ]);
+                layers.push(Layer::upsample(&from.at("resample.1"), width, width / 2)?);
                 width /= 2;
             }
         }
@@ -142,18 +138,16 @@ fn pointwise(from: &Loader, inputs: usize, outputs: usize) -> Result<Layer, Erro
     Conv::new(from, &[outputs, inputs, 1, 1, 1]).map(Layer::Conv)
 }
 
-fn norm(from: &Loader, stored: &[usize]) -> Result<Layer, Error> {
-    from.tensor("gamma", stored, [1, stored[0], 1, 1])
-        .map(Layer::PixelNorm)
+fn norm(from: &Loader, stored: &[usize], silu: bool) -> Result<Layer, Error> {
+    let weight = from.tensor("gamma", stored, [1, stored[0], 1, 1])?;
+    Ok(Layer::PixelNorm { weight, silu })
 }
 
 fn resnet(from: &Loader, inputs: usize, outputs: usize) -> Result<Layer, Error> {
     let body = vec![
-        norm(&from.at("norm1"), &[inputs, 1, 1, 1])?,
-        SILU,
+        norm(&from.at("norm1"), &[inputs, 1, 1, 1], true)?,
         causal(&from.at("conv1"), inputs, outputs)?,
-        norm(&from.at("norm2"), &[outputs, 1, 1, 1])?,
-        SILU,
+        norm(&from.at("norm2"), &[outputs, 1, 1, 1], true)?,
         causal(&from.at("conv2"), outputs, outputs)?,
     ];
     let shortcut =
@@ -167,7 +161,7 @@ fn resnet(from: &Loader, inputs: usize, outputs: usize) -> Result<Layer, Error> 
 fn middle(from: &Loader, width: usize) -> Result<Layer, Error> {
     let attention = from.at("attentions.0");
     let attention = vec![
-        norm(&attention.at("norm"), &[width, 1, 1])?,
+        norm(&attention.at("norm"), &[width, 1, 1], false)?,
         Layer::conv(&attention.at("to_qkv"), width, 3 * width, 1)?,
         Layer::Attention,
         Layer::conv(&attention.at("proj"), width, width, 1)?,
@@ -181,8 +175,7 @@ fn middle(from: &Loader, width: usize) -> Result<Layer, Error> {
 
 fn head(from: &Loader, inputs: usize, outputs: usize) -> Result<Layer, Error> {
     Ok(Layer::List(vec![
-        norm(&from.at("norm_out"), &[inputs, 1, 1, 1])?,
-        SILU,
+        norm(&from.at("norm_out"), &[inputs, 1, 1, 1], true)?,
         causal(&from.at("conv_out"), inputs, outputs)?,
     ]))
 }

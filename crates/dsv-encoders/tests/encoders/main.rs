@@ -3,6 +3,7 @@
 
 mod image;
 mod mistakes;
+mod real_sizes;
 #[path = "../../../../tests/support.rs"]
 mod support;
 mod text;
@@ -17,6 +18,9 @@ use dsv_encoders::Error;
 use dsv_weights::Error::{Missing, Unreachable};
 use dsv_weights::{Place, Weights};
 use tempfile::TempDir;
+
+/// Latents are cached, so on no device may their relative error be larger.
+const ENCODING: f32 = 3e-4;
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -84,8 +88,8 @@ fn devices() -> Vec<(Device, f32)> {
         Err(_) => skip("its wgpu part needs an adapter", "DSV_REQUIRE_WGPU"),
     }
     match cubecl::Device::cuda(0) {
-        // Burn multiplies f32 matrices in TF32 there, which has 10 bits of mantissa.
-        Ok(_) => devices.push((Device::cuda(0), 2e-2)),
+        // Decoders compute in bf16 there, and attention over several heads in TF32.
+        Ok(_) => devices.push((Device::cuda(0), 5e-2)),
         Err(_) => skip("its CUDA part needs a device", "DSV_REQUIRE_CUDA"),
     }
     devices

@@ -6,7 +6,7 @@ use burn::tensor::Device;
 use dsv_encoders::{Autoencoder, VideoCodec};
 use dsv_weights::{FolderWriter, Place, Precision};
 
-use crate::{assert_close, assert_says, case, devices, from_hub, pixels, place, support};
+use crate::{ENCODING, assert_close, assert_says, case, devices, from_hub, pixels, place, support};
 
 const MODELS: [(&str, &str); 4] = [
     ("tiny", "tiny"),
@@ -24,7 +24,7 @@ fn compare(name: &str, codec: &Autoencoder, device: &Device, tolerance: f32) {
         &what("encoder"),
         &codec.encode(&rgb, size).unwrap(),
         &latent.values,
-        tolerance,
+        tolerance.min(ENCODING),
     );
     let decoded = codec.decode_floats(&latent.values, size).unwrap();
     assert_close(
