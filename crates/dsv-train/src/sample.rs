@@ -11,6 +11,12 @@ use crate::generate::denoise;
 use crate::trained::Trained;
 use crate::{Error, Event, Ranks, Report, Settings, latent_file};
 
+/// The result of `work`, and its seconds.
+fn timed<T>(work: impl FnOnce() -> T) -> (T, f32) {
+    let started = Instant::now();
+    (work(), started.elapsed().as_secs_f32())
+}
+
 /// A model, at the size that it samples.
 pub(crate) fn load<M: BlockModel>(
     run: &Path,
@@ -67,6 +73,7 @@ pub fn sample_model<M: BlockModel>(
         let Trained {
             config, pipeline, ..
         } = load::<M>(run, settings, ranks, report)?;
+        let loading = started.elapsed().as_secs_f32();
         let sample = &config.sample;
         let shape = pipeline
             .encoders
@@ -76,10 +83,12 @@ pub fn sample_model<M: BlockModel>(
             Some(path) => latent_file::read(path, shape)?,
             None => Sampler::noise(pipeline.order(), sample.seed),
         };
-        let text = pipeline
-            .encoders
-            .embed_all(&[prompt], &sample.negative_prompt)?
-            .remove(0);
+        let (text, embedding) = timed(|| {
+            pipeline
+                .encoders
+                .embed_all(&[prompt], &sample.negative_prompt)
+        });
+        let text = text?.remove(0);
         let (latent, seconds) = denoise(&pipeline, &config, text, &noise, report)?;
         let Some(file) = file else {
             return Ok(());
@@ -95,7 +104,14 @@ pub fn sample_model<M: BlockModel>(
             _ => String::new(),
         };
         let format = Format::new(pipeline.size(), config.data.fps)?;
-        file.write(&Video::new(format, pipeline.decode_last(&latent)?)?)?;
+        let (rgb, decoding) = timed(|| pipeline.decode_last(&latent));
+        let video = Video::new(format, rgb?)?;
+        let (written, writing) = timed(|| file.write(&video));
+        written?;
+        report(Event::Note(format!(
+            "loading took {loading:.1} s, the prompt {embedding:.1} s, decoding {decoding:.1} s \
+             and writing {writing:.1} s"
+        )));
         report(Event::Note(format!(
             "{} steps at density {density:.3}{first} took {:.1} s, and the whole job {:.1} s",
             sample.steps,
