@@ -9,6 +9,7 @@ use std::thread;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Element, Int, Shape, Tensor, TensorData};
 use dsv_comm::Group;
+use dsv_compute::ExactSizes;
 use dsv_dit::{BlockModel, Error, Parameters, Weight};
 use float8::F8E4M3;
 use rayon::prelude::*;
@@ -186,16 +187,14 @@ impl Uploader {
     fn new(blocks: Arc<Vec<Matrices>>, device: Device) -> Self {
         let (requests, requested) = channel::<usize>();
         let (uploaded, uploads) = channel();
-        let upload = move |index: usize| {
-            let matrices = blocks[index].iter().cloned();
-            matrices
-                .map(|(id, len, matrix)| (id, len, matrix.on(&device)))
-                .collect()
-        };
         thread::spawn(move || {
-            requested
-                .iter()
-                .try_for_each(|index| uploaded.send(upload(index)))
+            // The usual pool would put a block's small matrices into pages of its largest one's size.
+            let _exact = ExactSizes::begin(&device);
+            requested.iter().try_for_each(|index| {
+                let matrices = blocks[index].iter().cloned();
+                let upload = |(id, len, matrix): (_, _, Matrix)| (id, len, matrix.on(&device));
+                uploaded.send(matrices.map(upload).collect())
+            })
         });
         Self {
             requests,
