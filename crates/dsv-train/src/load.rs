@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::TensorData;
+use burn::tensor::{Tensor, TensorData};
 use dsv_attention::SparseAttention;
 use dsv_comm::Context;
 use dsv_dit::{BlockModel, Parameters};
@@ -14,7 +14,7 @@ use crate::base::{Origin, adapters, predictors};
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Weights};
 use crate::device::ComputeDevice;
-use crate::{Error, Event, Ranks, Report};
+use crate::{DeviceChoice, Error, Event, Ranks, Report};
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy)]
@@ -70,13 +70,13 @@ impl Loading<'_> {
             Work::Sample => config.sample.size.unwrap_or(config.data.size),
             _ => config.data.size,
         };
+        let tokens = encoders.order(size)?.positions().len();
         report(Event::Note(format!(
-            "model of {} layers and {} heads of {}, {} parameters; size {size}, {} tokens",
+            "model of {} layers and {} heads of {}, {} parameters; size {size}, {tokens} tokens",
             dit.layers,
             dit.heads,
             dit.head_dim,
-            M::skeleton(&dit, device)?.num_params(),
-            encoders.order(size)?.positions().len()
+            M::skeleton(&dit, device)?.num_params()
         )));
         let context = self.context(report)?;
         let attention = self.attention(start, report)?;
@@ -92,6 +92,20 @@ impl Loading<'_> {
         pipeline.dtype = config.dtype(device);
         pipeline.context = context.map(Arc::new);
         Ok(pipeline)
+    }
+
+    /// A GPU's pool has pages of its largest tensor's size. That is the feed-forward layer's, and Wan
+    /// 14B's would hold 2.7 of the others. So where memory is short, it is shown a whole number of them.
+    pub fn size_pages(&self, tokens: usize) {
+        let (dit, device) = (self.config.dit(), &self.compute.device);
+        if self.streamed == 0 || self.compute.kind != DeviceChoice::Cuda || self.ranks.count() > 1 {
+            return;
+        }
+        let values = self.config.train.batch * tokens * dit.ffn_dim.next_multiple_of(dit.width());
+        drop(Tensor::<1>::empty(
+            [values],
+            (device, self.config.dtype(device)),
+        ));
     }
 
     fn attention(&self, start: Start, report: &mut Report) -> Result<SparseAttention, Error> {
@@ -168,7 +182,7 @@ impl Loading<'_> {
             config, compute, ..
         } = self;
         let storage = config.storage(config.dtype(&compute.device));
-        if storage != Storage::F32 && compute.kind == crate::DeviceChoice::Wgpu {
+        if storage != Storage::F32 && compute.kind == DeviceChoice::Wgpu {
             return Err(Error::Device(format!(
                 "{compute} holds frozen weights only in f32; leave the setting frozen out"
             )));

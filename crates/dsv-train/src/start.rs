@@ -199,6 +199,7 @@ fn prepare<M: BlockModel>(
         (None, Some(origin)) => Start::Base(origin),
         (None, None) => Start::Random,
     };
+    loading.size_pages(encoders.order(config.data.size)?.positions().len());
     // Weights and moments live for the whole run, so they are allocated outside the pool that each
     // step searches.
     let _lasting = ExactSizes::begin(&compute.device);
