@@ -94,13 +94,16 @@ impl Memory {
         let bytes = storage.activation_bytes;
         let held = if bytes < 4.0 { block } else { storage.adapted };
         let graph = bytes * (values + held) + gathered;
+        // Under adapters the embedding keeps no graph, and only in f32 do weights get gradients.
+        let outer_widths = if storage.adapted > 0.0 { 1.0 } else { OUTER_WIDTHS };
+        let merged_gradients = if bytes < 4.0 { 0.0 } else { 4.0 * storage.adapted };
         Self {
             layers: model.layers,
             offloaded: 0,
             state: 4.0
                 * (storage.replicated + (storage.state - storage.replicated) / shards as f64),
             late: 4.0 * storage.late / shards as f64,
-            outer: 4.0 * tokens * (OUTER_WIDTHS * width + OUTER_TOKEN_DIMS * storage.token_dim)
+            outer: 4.0 * tokens * (outer_widths * width + OUTER_TOKEN_DIMS * storage.token_dim)
                 + 4.0 * text * (OUTER_WIDTHS * width + TEXT_COPIES * storage.text_dim),
             input: bytes * tokens * width,
             graph,
@@ -108,7 +111,7 @@ impl Memory {
                 * tokens
                 * (SAMPLING_WIDTHS * width + GRAPH_FFN_DIMS * model.ffn_dim as f64)
                 + gathered,
-            backward: (BACKWARD_GRAPHS - 1.0) * graph + 4.0 * storage.adapted + gathered,
+            backward: (BACKWARD_GRAPHS - 1.0) * graph + merged_gradients + gathered,
         }
     }
 
