@@ -51,7 +51,12 @@ pub fn flow_loss(predicted: Tensor<3>, velocity: Tensor<3>) -> Tensor<1> {
     let error = predicted - velocity;
     // A GPU gives each mean to one thread, so none may be over many values.
     let [batch, tokens, _] = error.dims();
-    let run = (1..=256).rfind(|&run| tokens.is_multiple_of(run)).unwrap_or(1);
+    let run = (1..=256)
+        .rfind(|&run| tokens.is_multiple_of(run))
+        .unwrap_or(1);
     let of_tokens = (error.clone() * error).mean_dim(2);
-    of_tokens.reshape([batch * tokens / run, run]).mean_dim(1).mean()
+    of_tokens
+        .reshape([batch * tokens / run, run])
+        .mean_dim(1)
+        .mean()
 }

@@ -47,7 +47,12 @@ pub(crate) fn project<const N: usize>(x: Tensor<3>, layers: [&Linear; N]) -> [Pr
     layers.map(|Linear { weight, bias, .. }| {
         let adapter = weight.adapter().expect("all have one");
         let factors = [adapter.a.val(), adapter.b.val()];
-        dsv_layers::project_adapted(x.clone(), (weight.base(), bias.val()), factors, adapter.scale)
+        dsv_layers::project_adapted(
+            x.clone(),
+            (weight.base(), bias.val()),
+            factors,
+            adapter.scale,
+        )
     })
 }
 

@@ -195,9 +195,17 @@ impl Case {
             Kind::Adapted => {
                 let size = (width as f32).sqrt().recip();
                 let weight = inputs.random([1, 1, width, 48], size, inputs.dtypes[1]);
-                let layer = (weight.reshape([width, 48]).autodiff(), inputs.parameter([48]));
-                let factors = [inputs.leaf([width, 8], size, DType::F32), inputs.parameter([8, 48])];
-                ops::project_adapted(x, layer, factors, 0.25).finish().unsqueeze()
+                let layer = (
+                    weight.reshape([width, 48]).autodiff(),
+                    inputs.parameter([48]),
+                );
+                let factors = [
+                    inputs.leaf([width, 8], size, DType::F32),
+                    inputs.parameter([8, 48]),
+                ];
+                ops::project_adapted(x, layer, factors, 0.25)
+                    .finish()
+                    .unsqueeze()
             }
             Kind::Fp8 => {
                 let both = inputs.project::<2>(x, 80).map(Projected::finish);

@@ -195,7 +195,10 @@ struct Norm<'a> {
 impl<'a> Norm<'a> {
     fn of(layer: Layer, inputs: &[View<'a>]) -> Self {
         let (heads, shift, table) = match layer {
-            Layer::CentredNorm { residual: false, offset: 0.0 } => (1, Some(inputs[2]), None),
+            Layer::CentredNorm {
+                residual: false,
+                offset: 0.0,
+            } => (1, Some(inputs[2]), None),
             Layer::HeadNorm { heads } => (heads, None, inputs.get(2).copied()),
             _ => unreachable!("{layer:?} with {} inputs is not fused here", inputs.len()),
         };

@@ -113,14 +113,23 @@ pub fn project_adapted(
 ) -> Projected {
     let ([.., inputs], [outputs], [_, rank]) = (x.dims(), bias.dims(), a.dims());
     let expected = [[inputs, outputs], [inputs, rank], [rank, outputs]];
-    assert_eq!([&weight, &a, &b].map(Tensor::dims), expected, "a layer's shapes");
+    assert_eq!(
+        [&weight, &a, &b].map(Tensor::dims),
+        expected,
+        "a layer's shapes"
+    );
     let frozen = !weight.is_tracked() && weight.dtype() == x.dtype();
     if !(frozen && inputs.is_multiple_of(4) && multiplies(&x, outputs)) {
         let merged = weight.cast(a.dtype()) + a.matmul(b).mul_scalar(scale);
         let [y] = project(x, [(merged, bias)]);
         return y;
     }
-    let inputs = vec![x.into_dispatch(), weight.into_dispatch(), parameter(a), parameter(b)];
+    let inputs = vec![
+        x.into_dispatch(),
+        weight.into_dispatch(),
+        parameter(a),
+        parameter(b),
+    ];
     let scale = scale as f32;
     let [product] = apply(Layer::Adapted { scale }, inputs);
     let bias = Some(bias);
@@ -188,7 +197,10 @@ pub fn layer_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> Tensor<3>
     let Some(inputs) = norm_inputs(&x, &scale, &shift) else {
         return plain::layer_norm(x, scale, shift);
     };
-    let layer = Layer::CentredNorm { residual: false, offset: 0.0 };
+    let layer = Layer::CentredNorm {
+        residual: false,
+        offset: 0.0,
+    };
     let [normed] = apply(layer, inputs);
     normed
 }
@@ -205,10 +217,16 @@ pub fn modulated_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>) -> [Tens
 }
 
 fn offset_norm(x: Tensor<3>, scale: Tensor<3>, shift: Tensor<3>, offset: f32) -> [Tensor<3>; 2] {
-    let Some(inputs) = on_gpu(&x).then(|| norm_inputs(&x, &scale, &shift)).flatten() else {
+    let Some(inputs) = on_gpu(&x)
+        .then(|| norm_inputs(&x, &scale, &shift))
+        .flatten()
+    else {
         return [x.clone(), layer_norm(x, scale + offset, shift)];
     };
-    let layer = Layer::CentredNorm { residual: true, offset };
+    let layer = Layer::CentredNorm {
+        residual: true,
+        offset,
+    };
     let [normed, x] = apply(layer, inputs);
     [x, normed]
 }

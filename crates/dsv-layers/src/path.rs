@@ -49,7 +49,13 @@ pub fn has_fp8(device: &Device) -> bool {
     let e4m3 = ElemType::Float(FloatKind::E4M3);
     cube_device(device).is_some_and(|cube| {
         let client = cube.client();
-        has_cublaslt(&cube) && client.features().matmul.mma.iter().any(|it| it.a_type == e4m3)
+        has_cublaslt(&cube)
+            && client
+                .features()
+                .matmul
+                .mma
+                .iter()
+                .any(|it| it.a_type == e4m3)
     })
 }
 

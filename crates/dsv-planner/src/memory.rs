@@ -95,8 +95,16 @@ impl Memory {
         let held = if bytes < 4.0 { block } else { storage.adapted };
         let graph = bytes * (values + held) + gathered;
         // Under adapters the embedding keeps no graph, and only in f32 do weights get gradients.
-        let outer_widths = if storage.adapted > 0.0 { 1.0 } else { OUTER_WIDTHS };
-        let merged_gradients = if bytes < 4.0 { 0.0 } else { 4.0 * storage.adapted };
+        let outer_widths = if storage.adapted > 0.0 {
+            1.0
+        } else {
+            OUTER_WIDTHS
+        };
+        let merged_gradients = if bytes < 4.0 {
+            0.0
+        } else {
+            4.0 * storage.adapted
+        };
         Self {
             layers: model.layers,
             offloaded: 0,

@@ -95,10 +95,11 @@ impl Loading<'_> {
     }
 
     /// A GPU's pool has pages of its largest tensor's size. That is the feed-forward layer's, and Wan
-    /// 14B's would hold 2.7 of the others. So where memory is short, it is shown a whole number of them.
+    /// 14B's would hold 2.7 of the others. So a LoRA or streamed run first shows it a whole number of them.
     pub fn size_pages(&self, tokens: usize) {
         let (dit, device) = (self.config.dit(), &self.compute.device);
-        if self.streamed == 0 || self.compute.kind != DeviceChoice::Cuda || self.ranks.count() > 1 {
+        let is_short = self.streamed > 0 || self.config.lora.is_on();
+        if !is_short || self.compute.kind != DeviceChoice::Cuda || self.ranks.count() > 1 {
             return;
         }
         let values = self.config.train.batch * tokens * dit.ffn_dim.next_multiple_of(dit.width());

@@ -101,7 +101,12 @@ fn a_window_weighs_each_batch_by_its_loss() {
             attention.compare(sparse, dense);
             attention.end_step().unwrap().comparison.unwrap()
         };
-        losses.iter().map(compare).collect::<Vec<_>>().pop().unwrap()
+        losses
+            .iter()
+            .map(compare)
+            .collect::<Vec<_>>()
+            .pop()
+            .unwrap()
     };
     // An easy batch is a fifth off, which adds 0.02 to a loss of about 1.
     let easy = [[1.0, 1.0], [0.12, 0.1]];

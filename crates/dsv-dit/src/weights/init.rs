@@ -46,14 +46,14 @@ pub(crate) fn scaled_normal(name: &str, shape: &[usize], zero: bool, seed: u64) 
 /// for neighbours. This adds one to the pairs that turn fast, and opens the blocks' gates.
 fn favour_neighbours(name: &str, values: &mut [f32], config: &DitConfig) {
     let rates = rope::rates(config.head_dim);
-    for (at, value) in values.iter_mut().enumerate() {
-        let fast = rates[at % config.head_dim / 2].1 >= FAST_RATE;
-        let is_gate = at / config.width() % 3 == 2;
-        *value += match name.splitn(3, '.').nth(2) {
-            Some("attn1.to_q.bias" | "attn1.to_k.bias") if fast => LOCAL_BIAS,
-            Some("attn1.norm_q.weight" | "attn1.norm_k.weight") if fast => LOCAL_GAIN,
-            Some("scale_shift_table") if is_gate => LOCAL_GATE,
-            _ => 0.0,
-        };
-    }
+    let fast = |at: usize| rates[at % config.head_dim / 2].1 >= FAST_RATE;
+    let is_gate = |at: usize| at / config.width() % 3 == 2;
+    let (applies, added): (&dyn Fn(usize) -> bool, _) = match name.splitn(3, '.').nth(2) {
+        Some("attn1.to_q.bias" | "attn1.to_k.bias") => (&fast, LOCAL_BIAS),
+        Some("attn1.norm_q.weight" | "attn1.norm_k.weight") => (&fast, LOCAL_GAIN),
+        Some("scale_shift_table") => (&is_gate, LOCAL_GATE),
+        _ => return,
+    };
+    let chosen = values.iter_mut().enumerate().filter(|(at, _)| applies(*at));
+    chosen.for_each(|(_, value)| *value += added);
 }

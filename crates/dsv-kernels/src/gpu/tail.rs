@@ -36,7 +36,11 @@ pub fn unselected(bits: &[u32], line: u32, run: u32, dims: &Dims) -> u32 {
 }
 
 /// The mean of each `run` of tokens in contiguous `tensors` of one shape and type, as `dtype`.
-pub fn run_means<const N: usize>(tensors: [&CubeTensor; N], run: usize, dtype: DType) -> [CubeTensor; N] {
+pub fn run_means<const N: usize>(
+    tensors: [&CubeTensor; N],
+    run: usize,
+    dtype: DType,
+) -> [CubeTensor; N] {
     let x = tensors[0];
     let [batch, heads, tokens, width] = x.shape().dims();
     let out = tensors.map(|x| empty(x, [batch, heads, tokens.div_ceil(run), width], dtype));
@@ -88,18 +92,25 @@ fn average<I: Float, O: Float>(
             for token in 0..count {
                 sum += Quad::cast_from(tensors.index(i)[(start + token * quads) as usize]);
             }
-            out.index_mut(i)[ABSOLUTE_POS] = Vector::cast_from(sum / Quad::new(f32::cast_from(count)));
+            out.index_mut(i)[ABSOLUTE_POS] =
+                Vector::cast_from(sum / Quad::new(f32::cast_from(count)));
         }
     }
 }
 
 /// The whole gradients of K and V in the path's type: the keys' own, and their share of the means'.
-pub fn finish_gradients(keys: [CubeTensor; 2], means: &[CubeTensor; 2], problem: Problem) -> [CubeTensor; 2] {
+pub fn finish_gradients(
+    keys: [CubeTensor; 2],
+    means: &[CubeTensor; 2],
+    problem: Problem,
+) -> [CubeTensor; 2] {
     let dtype = problem.path.dtype();
     if !problem.pattern.tail() && keys[0].dtype == dtype {
         return keys;
     }
-    let out = keys.each_ref().map(|x| empty(x, x.shape().dims::<4>(), dtype));
+    let out = keys
+        .each_ref()
+        .map(|x| empty(x, x.shape().dims::<4>(), dtype));
     let client = &keys[0].client;
     let len = out[0].shape().num_elements() / 4;
     macro_rules! between {

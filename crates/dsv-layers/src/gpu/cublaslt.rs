@@ -226,7 +226,11 @@ impl Plan {
         describe(description, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, &second)?;
         if shapes.formats[..2] == [Some(Format::E4M3); 2] {
             // Forward products may skip the periodic promotion of their sums, as gradients may not.
-            describe(description, Attribute::CUBLASLT_MATMUL_DESC_FAST_ACCUM, &1i8)?;
+            describe(
+                description,
+                Attribute::CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                &1i8,
+            )?;
         }
         let [b, a, out] =
             [0, 1, 2].map(|at| layout(shapes.matrices[at], shapes.formats[at], shapes.batch));

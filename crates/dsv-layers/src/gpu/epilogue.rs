@@ -100,7 +100,13 @@ impl<'a> Epilogue<'a> {
         let per_item = len(self.gate) > width;
         let gate_stride = u32::from(per_item) * vectors as u32;
         let cuda = matches!(self.y.device, CubeDevice::Cuda(_));
-        SizesLaunch::new(tokens as u32, gate_stride, vectors, vectors / self.heads, cuda)
+        SizesLaunch::new(
+            tokens as u32,
+            gate_stride,
+            vectors,
+            vectors / self.heads,
+            cuda,
+        )
     }
 
     /// Only the residuals read `x`.
@@ -145,7 +151,11 @@ impl<'a> Epilogue<'a> {
         let parameters = &[self.gate, self.bias][usize::from(kind != Kind::Gated)..];
         let lanes = lanes(d, width / self.heads);
         let strips = (width / lanes).div_ceil(STRIP as usize);
-        let cubes = team(&d.client, tokens / SHORTEST_SUM, (batch * strips).div_ceil(TEAMS));
+        let cubes = team(
+            &d.client,
+            tokens / SHORTEST_SUM,
+            (batch * strips).div_ceil(TEAMS),
+        );
         let partial = empty(d, [parameters.len() * batch, cubes, width], DType::F32);
         with_float!(F of d, launch!(
             epilogue_gradients::<F>,
@@ -256,7 +266,8 @@ fn epilogue_gradients<F: Float, N: Size>(
         let first = CUBE_POS_Y * at_once + UNIT_POS / STRIP;
         for token in range_stepped(first, sizes.tokens, CUBE_COUNT_Y * at_once) {
             let at = (item * sizes.tokens as usize + token as usize) * sizes.width + column;
-            let mut gradient = Vector::<f32, N>::cast_from(d[sizes.by_head(item, token as usize, column)]);
+            let mut gradient =
+                Vector::<f32, N>::cast_from(d[sizes.by_head(item, token as usize, column)]);
             if comptime!(kind == Kind::Gated) {
                 gate_sum += gradient * (Vector::<f32, N>::cast_from(y[at]) + own_bias);
                 gradient *= own_gate;
@@ -264,8 +275,10 @@ fn epilogue_gradients<F: Float, N: Size>(
             if comptime!(kind == Kind::Gelu) {
                 let x = Vector::<f32, N>::cast_from(y[at]) + own_bias;
                 let sigmoid = gelu_sigmoid(x, sizes.cuda);
-                let rate = Vector::<f32, N>::new(GELU_LINEAR) + x * x * Vector::<f32, N>::new(3.0f32 * GELU_CUBIC);
-                gradient *= sigmoid + x * sigmoid * (Vector::<f32, N>::new(1.0f32) - sigmoid) * rate;
+                let rate = Vector::<f32, N>::new(GELU_LINEAR)
+                    + x * x * Vector::<f32, N>::new(3.0f32 * GELU_CUBIC);
+                gradient *=
+                    sigmoid + x * sigmoid * (Vector::<f32, N>::new(1.0f32) - sigmoid) * rate;
             }
             if comptime!(kind != Kind::Add) {
                 dy[at] = Vector::cast_from(gradient);

@@ -109,7 +109,10 @@ fn largest_sizes<F: Float>(x: &[Eight<F>], sizes: &mut [u32]) {
             let values = Eight::<f32>::cast_from(x[last - min(first + turn * stride, last)]);
             #[unroll]
             for i in 0..SIDE {
-                largest = max(largest, u32::reinterpret(values.extract(i)) & 0x7FFF_FFFFu32);
+                largest = max(
+                    largest,
+                    u32::reinterpret(values.extract(i)) & 0x7FFF_FFFFu32,
+                );
             }
         }
     }

@@ -7,7 +7,9 @@
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, Quad, buffer, cubes_for, empty, launch, len, list, view, with_float};
+use dsv_compute::launch::{
+    CUBE, Quad, buffer, cubes_for, empty, launch, len, list, view, with_float,
+};
 
 use super::adamw::follow;
 use super::lists::{grid, longest, start, stride};

@@ -52,7 +52,12 @@ struct Parameters {
 }
 
 impl<'a> Norm<'a> {
-    pub fn layer(x: &'a CubeTensor, scale: &'a CubeTensor, shift: &'a CubeTensor, offset: f32) -> Self {
+    pub fn layer(
+        x: &'a CubeTensor,
+        scale: &'a CubeTensor,
+        shift: &'a CubeTensor,
+        offset: f32,
+    ) -> Self {
         let mut norm = Self::heads(x, shift, scale, 1, None);
         norm.form.centred = true;
         norm.offset = offset;
@@ -91,7 +96,14 @@ impl<'a> Norm<'a> {
         let quads = self.form.quads;
         let tokens = self.x.meta.shape()[1];
         let stride = usize::from(len(self.scale) > 4 * quads) * quads;
-        ParametersLaunch::new(scale, shift, table, stride as u32, tokens as u32, self.offset)
+        ParametersLaunch::new(
+            scale,
+            shift,
+            table,
+            stride as u32,
+            tokens as u32,
+            self.offset,
+        )
     }
 
     /// The cubes that share one batch item, and the launch grid.

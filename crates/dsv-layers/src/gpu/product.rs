@@ -43,7 +43,10 @@ impl<'a> Product<'a> {
     }
 
     pub fn by_burn(&self) -> CubeTensor {
-        assert!(self.fp8.is_none(), "cuBLASLt has no FP8 product of these shapes; set precision to mixed");
+        assert!(
+            self.fp8.is_none(),
+            "cuBLASLt has no FP8 product of these shapes; set precision to mixed"
+        );
         let last = self.a.meta.rank() - 1;
         let [a, b] = [0, 1].map(|at| {
             let matrix = [self.a, self.b][at].clone();

@@ -9,7 +9,12 @@ use crate::{Folder, succeed};
 const TRAIN: &str = "train short.toml --limit 4 --steps 1 --attention dense --set sample.steps=1";
 
 /// The names of the kernels that `command` loads on an Ada card, after `change`.
-fn kernels(folder: &Folder, driver: &StandIn, command: &str, change: impl FnOnce(&mut Command)) -> Vec<String> {
+fn kernels(
+    folder: &Folder,
+    driver: &StandIn,
+    command: &str,
+    change: impl FnOnce(&mut Command),
+) -> Vec<String> {
     let ptx = tempfile::tempdir().unwrap();
     let mut command = folder.command(command);
     change(driver.serve(&mut command, "89 99", ptx.path()));
@@ -43,7 +48,11 @@ fn precision_sets_the_layers_kernels_and_a_second_start_compiles_none() {
         let first = kernels(&folder, &driver, &command, |_| {});
         let has = |start| first.iter().any(|name| name.starts_with(start));
         let found = (has("normalise_f_f32"), has("attend_"), has("write_codes"));
-        assert_eq!(found, (layers_in_f32, attention_in_f32, fp8), "{setting}: {first:?}");
+        assert_eq!(
+            found,
+            (layers_in_f32, attention_in_f32, fp8),
+            "{setting}: {first:?}"
+        );
         let second = kernels(&folder, &driver, &command, |command| {
             command.env("CUDA_PATH", folder.path("bare"));
         });

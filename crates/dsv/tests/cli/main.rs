@@ -3,8 +3,8 @@
 mod choosing;
 #[cfg(target_os = "linux")]
 mod cuda_faults;
-mod damage;
 mod cuda_kernels;
+mod damage;
 mod data;
 mod fine_tuning;
 mod frozen;
@@ -33,10 +33,10 @@ mod saved;
 mod server;
 mod skips;
 mod sparsify;
-#[path = "../../../../tests/support.rs"]
-mod support;
 #[path = "../../../../tests/fake_cuda/stand_in.rs"]
 mod stand_in;
+#[path = "../../../../tests/support.rs"]
+mod support;
 mod training;
 mod warnings;
 

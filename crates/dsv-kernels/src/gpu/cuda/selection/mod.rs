@@ -19,7 +19,9 @@ use crate::gpu::quota::{Quota, upload_quota};
 use crate::gpu::top_k::first_ties;
 use crate::problem::{self, Scoring};
 pub use masses::scores_on_tensor_cores;
-use scores::{DIGIT_BITS, DIGITS, HIGHEST_SCORE, LINES, REQUIRED_SCORE, Rows, cubes, own_line, rows};
+use scores::{
+    DIGIT_BITS, DIGITS, HIGHEST_SCORE, LINES, REQUIRED_SCORE, Rows, cubes, own_line, rows,
+};
 
 /// One more than the digits, so that equal digits of different lines fall in different banks.
 const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
