@@ -14,7 +14,7 @@
 //! ```
 
 mod dct;
-#[cfg(test)]
+#[cfg(all(test, feature = "kernels"))]
 #[path = "../../../tests/devices.rs"]
 mod devices;
 mod image;

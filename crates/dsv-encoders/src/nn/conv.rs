@@ -1,10 +1,12 @@
-//! Convolution over pictures, or over runs of frames. The CPU uses Burn's, and a GPU [`Taps`].
+//! Convolution over pictures, or over runs of frames. It is Burn's, unless a GPU has this crate's kernels.
 
 use burn::tensor::module::{conv2d, interpolate};
 use burn::tensor::ops::{ConvOptions, InterpolateMode, InterpolateOptions};
 use burn::tensor::{Tensor, s};
 
-use super::taps::{Taps, Window};
+#[cfg(feature = "kernels")]
+use super::kernels::Taps;
+use super::window::Window;
 use super::{Loader, join, working_values};
 use crate::Error;
 
@@ -16,7 +18,8 @@ pub(crate) struct Conv {
 #[allow(clippy::large_enum_variant, reason = "a model has under a hundred")]
 enum Kernel {
     /// `[outputs, inputs x frames, side, side]`, and any bias.
-    Cpu(Tensor<4>, Option<Tensor<1>>),
+    Burn(Tensor<4>, Option<Tensor<1>>),
+    #[cfg(feature = "kernels")]
     Gpu(Taps),
 }
 
@@ -47,6 +50,7 @@ impl Conv {
         };
         let outputs = stored[0];
         let kernel = match from.gpu() {
+            #[cfg(feature = "kernels")]
             Some(place) => {
                 let bias = match biased {
                     true => from.values("bias", &[outputs])?,
@@ -55,11 +59,11 @@ impl Conv {
                 let weight = from.values("weight", stored)?;
                 Kernel::Gpu(Taps::new(&weight, bias, window, place))
             }
-            None => {
+            _ => {
                 let shape = [outputs, stored[1] * span, side, side];
                 let weight = from.tensor("weight", stored, shape)?;
                 let bias = biased.then(|| from.tensor("bias", &[outputs], [outputs]));
-                Kernel::Cpu(weight, bias.transpose()?)
+                Kernel::Burn(weight, bias.transpose()?)
             }
         };
         Ok(Self { kernel, window })
@@ -94,8 +98,9 @@ impl Conv {
     pub fn forward(&self, mut x: Tensor<4>) -> Tensor<4> {
         let (window, budget) = (self.window, working_values(&x.device()));
         let (weight, bias) = match &self.kernel {
+            #[cfg(feature = "kernels")]
             Kernel::Gpu(taps) => return taps.convolve(x, window, budget),
-            Kernel::Cpu(weight, bias) => (weight, bias),
+            Kernel::Burn(weight, bias) => (weight, bias),
         };
         if window.upsampled {
             let [_, _, height, width] = x.dims();
@@ -129,7 +134,7 @@ impl Conv {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "kernels"))]
 mod tests {
     use burn::tensor::{DType, Device};
     use dsv_random::Key;
@@ -169,7 +174,7 @@ mod tests {
             };
             let (shape, size) = ([outputs, inputs * span, side, side], [5, inputs, 10, 6]);
             let bias = upload(random(&[outputs]), [outputs], &cpu);
-            let kernel = Kernel::Cpu(upload(random(&shape), shape, &cpu), Some(bias));
+            let kernel = Kernel::Burn(upload(random(&shape), shape, &cpu), Some(bias));
             let expected = Conv { kernel, window }.forward(upload(random(&size), size, &cpu));
             let largest = expected.clone().abs().max().into_scalar::<f32>();
             for (device, dtype, tolerance) in &places {

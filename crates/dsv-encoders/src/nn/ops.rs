@@ -1,31 +1,36 @@
 //! Transfers, and the layers that work on tokens.
 
+use burn::backend::DispatchDevice;
 use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
 use burn::tensor::module::layer_norm;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use dsv_compute::cube_device;
-use dsv_kernels::KernelPath;
-use dsv_layers::project;
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
 use crate::Error;
 
 pub(crate) fn on_gpu(device: &Device) -> bool {
-    cube_device(device).is_some()
+    matches!(device.as_dispatch(), DispatchDevice::Cube(_))
 }
 
-/// bf16 on tensor cores, and otherwise f32.
+/// bf16 where this crate's kernels have tensor cores, and otherwise f32.
 pub(crate) fn rounded_dtype(device: &Device) -> DType {
-    KernelPath::fastest(device).dtype()
+    match device {
+        #[cfg(feature = "kernels")]
+        _ if on_gpu(device) => dsv_kernels::KernelPath::fastest(device).dtype(),
+        _ => DType::F32,
+    }
 }
 
 /// How many values an intermediate tensor should hold at most: 64 MiB of them on the CPU, and on a
 /// GPU 512 MiB or half of its largest buffer.
 pub(crate) fn working_values(device: &Device) -> usize {
-    cube_device(device).map_or(1 << 24, |gpu| {
-        (gpu.client().properties().memory.max_page_size / 8).min(1 << 27) as usize
-    })
+    match device.as_dispatch() {
+        DispatchDevice::Cube(gpu) => {
+            (gpu.client().properties().memory.max_page_size / 8).min(1 << 27) as usize
+        }
+        _ => 1 << 24,
+    }
 }
 
 pub(crate) fn require_length(length: usize, shape: &[usize]) -> Result<(), Error> {
@@ -92,13 +97,13 @@ impl Activation {
 
 /// `a · b`. On CUDA a single `b` goes to cuBLASLt, which is faster than Burn and does not round to TF32.
 fn product(a: Tensor<3>, b: Tensor<3>) -> Tensor<3> {
-    let ([batch, _, columns], device) = (b.dims(), b.device());
-    if batch > 1 || !on_gpu(&device) {
-        return a.matmul(b);
+    #[cfg(feature = "kernels")]
+    if let ([1, _, columns], true) = (b.dims(), on_gpu(&b.device())) {
+        let zeros = upload(vec![0.0; columns], [columns], &b.device());
+        let [y] = dsv_layers::project(a, [(b.squeeze_dim(0), zeros)]);
+        return y.finish();
     }
-    let zeros = upload(vec![0.0; columns], [columns], &device);
-    let [y] = project(a, [(b.squeeze_dim(0), zeros)]);
-    y.finish()
+    a.matmul(b)
 }
 
 pub(crate) struct Linear {

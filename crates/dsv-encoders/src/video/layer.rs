@@ -5,7 +5,7 @@ use burn::tensor::{DType, Tensor};
 
 use super::causal::{History, Temporal};
 use crate::Error;
-use crate::nn::{Activation, Conv, Loader, attend, join_frames, on_gpu, pixel_norm};
+use crate::nn::{Activation, Conv, Loader, attend, join_frames, on_gpu};
 
 pub(super) enum Layer {
     Conv(Conv),
@@ -122,8 +122,9 @@ impl Layer {
                 let x = (x / deviation).reshape([frames, channels, height, width]);
                 (x * weight.clone() + bias.clone()).cast(dtype)
             }
+            #[cfg(feature = "kernels")]
             Self::PixelNorm { weight, silu } if on_gpu(&x.device()) => {
-                pixel_norm(x, weight.clone(), *silu)
+                crate::nn::pixel_norm(x, weight.clone(), *silu)
             }
             Self::PixelNorm { weight, silu } => {
                 let length = (x.clone() * x.clone()).sum_dim(1).sqrt().clamp_min(1e-12);

@@ -10,27 +10,15 @@ use dsv_compute::from_primitive;
 use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, len, with_float};
 use dsv_layers::project;
 
-use super::pixels::{contiguous, flat, index, lanes, unflat};
-use super::upload;
+use super::{contiguous, index, lanes};
+use crate::nn::pixels::{flat, unflat};
+use crate::nn::upload;
+use crate::nn::window::Window;
 
 /// Tensor cores take rows of a multiple of this many values.
 const ALIGNMENT: usize = 8;
 
-/// Where a convolution's windows lie.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Window {
-    /// The frames that one covers, and the step to the next one's first frame.
-    pub span: usize,
-    pub frame_stride: usize,
-    pub side: usize,
-    pub stride: usize,
-    /// Zeros before and after each row and column.
-    pub padding: (usize, usize),
-    /// Whether each pixel is first repeated twice down and across.
-    pub upsampled: bool,
-}
-
-pub(super) struct Taps {
+pub(crate) struct Taps {
     /// In the type that the convolution computes in.
     matrix: Tensor<2>,
     /// For each of the matrix's columns: zero. The sum adds the layer's own.
