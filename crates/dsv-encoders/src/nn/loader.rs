@@ -142,6 +142,7 @@ impl<'a> Loader<'a> {
     }
 
     /// The values of the tensor stored with the shape `stored`.
+    #[cfg(feature = "kernels")]
     pub fn values(&self, name: &str, stored: &[usize]) -> Result<Vec<f32>, Error> {
         Ok(self.weights.read(&self.claim(name, stored)?)?.values)
     }
