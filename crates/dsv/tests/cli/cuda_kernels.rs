@@ -38,7 +38,7 @@ fn precision_sets_the_layers_kernels_and_a_second_start_compiles_none() {
     // Without the toolkit's other headers, no kernel in bf16 compiles.
     fs::create_dir_all(folder.path("bare/include")).unwrap();
     fs::write(folder.path("bare/include/cuda_runtime.h"), "").unwrap();
-    for (setting, layers_in_f32, attention_in_f32, fp8) in [
+    for (setting, layers_in_f32, self_attention_in_f32, fp8) in [
         ("precision=mixed", false, false, false),
         ("precision=fp8", false, false, true),
         ("precision=f32", true, false, false),
@@ -47,10 +47,14 @@ fn precision_sets_the_layers_kernels_and_a_second_start_compiles_none() {
         let command = format!("{TRAIN} --device cuda --set {setting}");
         let first = kernels(&folder, &driver, &command, |_| {});
         let has = |start| first.iter().any(|name| name.starts_with(start));
-        let found = (has("normalise_f_f32"), has("attend_"), has("write_codes"));
+        let found = (
+            has("normalise_f_f32"),
+            !has("mma_forward"),
+            has("write_codes"),
+        );
         assert_eq!(
             found,
-            (layers_in_f32, attention_in_f32, fp8),
+            (layers_in_f32, self_attention_in_f32, fp8),
             "{setting}: {first:?}"
         );
         let second = kernels(&folder, &driver, &command, |command| {
