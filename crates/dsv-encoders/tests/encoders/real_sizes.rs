@@ -10,17 +10,17 @@ use crate::{ENCODING, assert_close, devices, pixels, support};
 
 #[test]
 fn a_pipeline_of_real_sizes_matches_pytorch() {
+    // The CPU has none of those kernels, and wgpu's buffers may be too small for the text encoder.
+    if cubecl::Device::cuda(0).is_err() {
+        return support::skip("no CUDA device");
+    }
     let Some(folder) = env::var_os("DSV_TEST_WAN").map(PathBuf::from) else {
         return support::skip("DSV_TEST_WAN is not set");
     };
     let case = Weights::open(&folder.join("case.safetensors")).unwrap();
     let expected = |name| case.read(name).unwrap().values;
     let (place, (rgb, size)) = (Place::open(&folder).unwrap(), pixels(&case));
-    // Not wgpu, whose buffers may be too small for the text encoder's matrices.
-    let (device, tolerance) = match cubecl::Device::cuda(0) {
-        Ok(_) => devices().pop().unwrap(),
-        Err(_) => devices().remove(0),
-    };
+    let (device, tolerance) = devices().pop().unwrap();
 
     let codec = Autoencoder::open(&place, &device).unwrap();
     let decoded = codec.decode_floats(&expected("latent"), size).unwrap();
