@@ -39,11 +39,13 @@ impl Write for RunLogWriter {
 /// cannot be written is dropped, so a closed pipe does not stop training.
 pub fn install(level: LevelFilter) {
     let up_to = |level| Targets::new().with_target("dsv", level);
+    // Other crates turn the colours on, which would reach the file too.
     let console = fmt::layer()
+        .with_ansi(false)
         .without_time()
         .with_level(false)
         .with_target(false);
-    let file = fmt::layer().with_target(false);
+    let file = fmt::layer().with_ansi(false).with_target(false);
     tracing_subscriber::registry()
         .with(console.with_writer(io::stderr).with_filter(up_to(level)))
         .with(

@@ -18,6 +18,7 @@ fn the_runs_log_keeps_every_start_whatever_standard_error_shows() {
     // The device is named before the run has a folder.
     assert_eq!(log.matches("device cpu").count(), 2, "{log}");
     assert!(log.contains("step 4/4, ") && !log.contains("step 3/4, "));
+    assert!(!log.contains('\x1b'), "{log:?}");
     assert!(verbose.lines().all(|line| log.contains(line)));
     folder.refuses("train short.toml --out run -q", "already holds a run");
 }
