@@ -25,7 +25,7 @@ pub struct Example {
 impl Example {
     /// Reads the latent from the cache.
     pub fn latent(&self) -> Result<Vec<f32>, Error> {
-        Ok(LATENT.read(&self.entry)?.0)
+        Ok(LATENT.read(&self.entry)?.values())
     }
 
     /// Decodes the clip again.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use half::f16;
@@ -88,8 +89,7 @@ impl Kind {
         root.join(format!("{}s-v{}", self.name, self.version))
     }
 
-    /// The values, and the facts that an entry has if decoding was checked for damage.
-    pub fn read(&self, path: &Path) -> Result<(Vec<f32>, Option<Facts>), Error> {
+    pub fn read(&self, path: &Path) -> Result<Entry, Error> {
         let damaged = |cause: &dyn std::fmt::Display| {
             Error::file(
                 path,
@@ -112,10 +112,33 @@ impl Kind {
             return Err(damaged(&"its checksum does not match"));
         }
         let facts = field(FACTS).and_then(|facts| serde_json::from_str(facts).ok());
-        Ok((self.values(data), facts))
+        let start = data.as_ptr().addr() - bytes.as_ptr().addr();
+        Ok(Entry {
+            data: start..start + data.len(),
+            file: bytes,
+            dtype: self.dtype,
+            facts,
+        })
+    }
+}
+
+/// An entry whose checksum holds. Every start reads all of them, and needs the values of none.
+pub(crate) struct Entry {
+    file: Vec<u8>,
+    data: Range<usize>,
+    dtype: Dtype,
+    /// Those of its clip, if decoding was checked for damage.
+    pub facts: Option<Facts>,
+}
+
+impl Entry {
+    /// The number of values.
+    pub fn count(&self) -> usize {
+        8 * self.data.len() / self.dtype.bitsize()
     }
 
-    fn values(&self, data: &[u8]) -> Vec<f32> {
+    pub fn values(&self) -> Vec<f32> {
+        let data = &self.file[self.data.clone()];
         match self.dtype {
             Dtype::F16 => {
                 let halves = data.as_chunks().0.iter().copied();

@@ -174,11 +174,11 @@ impl Cache {
         // An entry from before clips were checked for damage and rendered.
         let mut unchecked = None;
         for (size, &rendered) in sizes.flat_map(|size| forms.iter().map(move |it| (size, it))) {
-            let Ok((values, facts)) = LATENT.read(&path(size, rendered)) else {
+            let Ok(entry) = LATENT.read(&path(size, rendered)) else {
                 continue;
             };
-            match facts {
-                _ if values.len() != shape(size)?.iter().product::<usize>() => {}
+            match entry.facts {
+                _ if entry.count() != shape(size)?.iter().product::<usize>() => {}
                 Some(mut facts) => {
                     // Only the frames that are used are hashed, so a folder may have grown.
                     if let Origin::Frames(folder) = &clip.origin {
@@ -189,7 +189,7 @@ impl Cache {
                 None if decoder.rules.version_1 && decoder.windows == 1 => {
                     return Ok(done(size, Facts::default()));
                 }
-                None => unchecked = Some((size, values)),
+                None => unchecked = Some((size, entry)),
             }
         }
         let (video, facts) = match (decoder.read(clip), &unchecked) {
@@ -215,7 +215,7 @@ impl Cache {
         };
         match unchecked {
             // A cache that cannot be written to is still good for reading.
-            Some((old, values)) if old == size && !facts.rendered => drop(write(&values)),
+            Some((old, entry)) if old == size && !facts.rendered => drop(write(&entry.values())),
             _ => {
                 write(&encoder.encode_video(&video).map_err(Error::Encoder)?)?;
                 encoded.fetch_add(1, Ordering::Relaxed);
@@ -271,7 +271,7 @@ impl Cache {
     /// As [`text`](Self::text), with those that the cache lacks encoded together.
     pub fn texts(&self, texts: &[&str], encoder: &dyn Encoder) -> Result<Vec<Vec<f32>>, Error> {
         let read = |text: &&str| TEXT.read(&self.text_path(text, encoder)).ok();
-        let mut found = Vec::from_iter(texts.iter().map(|text| read(text).map(|it| it.0)));
+        let mut found = Vec::from_iter(texts.iter().map(|text| read(text).map(|it| it.values())));
         let missing = texts.iter().zip(&mut found).filter(|(_, it)| it.is_none());
         let (missing, mut slots): (Vec<&str>, VecDeque<_>) = missing.unzip();
         if !missing.is_empty() {

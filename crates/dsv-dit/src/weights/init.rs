@@ -35,6 +35,9 @@ pub(crate) fn scaled_normal(name: &str, shape: &[usize], zero: bool, seed: u64) 
         [inputs, _] | [_, _, .., inputs] => (0.0, (inputs as f32).sqrt().recip()),
         _ => (1.0, 0.0),
     };
+    if deviation == 0.0 {
+        return vec![mean; shape.iter().product()];
+    }
     let key = Key::new(seed, name);
     let indices = (0..shape.iter().product()).into_par_iter();
     indices
