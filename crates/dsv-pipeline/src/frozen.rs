@@ -106,11 +106,12 @@ impl Matrix {
         Self::Coded(Tensor::from_data(data, place), table)
     }
 
-    fn values(self, device: &Device) -> Tensor<1> {
+    /// Codes are decoded to `dtype`.
+    fn values(self, device: &Device, dtype: DType) -> Tensor<1> {
         match self {
-            Self::Host(..) => self.on(device).values(device),
+            Self::Host(..) => self.on(device).values(device, dtype),
             Self::Plain(values) => values,
-            Self::Coded(codes, table) => table.select(0, codes.cast(DType::I32)),
+            Self::Coded(codes, table) => table.cast(dtype).select(0, codes.cast(DType::I32)),
         }
     }
 }
@@ -133,8 +134,10 @@ pub(crate) struct Frozen {
     /// The first so many blocks stay on the host.
     streamed: usize,
     uploader: Mutex<Uploader>,
-    /// The ranks that share the matrices out, and the type in which they travel.
-    shards: Option<(Group, DType)>,
+    /// The ranks that share the matrices out.
+    shards: Option<Group>,
+    /// The type in which the matrices travel and are used.
+    dtype: DType,
 }
 
 /// Takes a matrix as it is stored, with its stand-in's id.
@@ -221,12 +224,13 @@ impl Uploader {
 }
 
 impl Frozen {
-    /// Fills `skeleton` one parameter at a time. `shards` has the ranks and the activations' type.
+    /// Fills `skeleton` one parameter at a time. `dtype` is that of the activations.
     pub fn load<M: BlockModel>(
         skeleton: M,
         read: impl FnMut(&str) -> Result<TensorData, String>,
         (storage, streamed): (Storage, usize),
-        shards: Option<(Group, DType)>,
+        shards: Option<Group>,
+        dtype: DType,
         device: &Device,
     ) -> Result<(M, Self), Error> {
         let mut blocks = vec![Matrices::new(); skeleton.parts().1.len()];
@@ -249,7 +253,7 @@ impl Frozen {
             frozen: &mut |id, weight, stored| {
                 let index = owners.next().expect("a block for each matrix");
                 let len = weight.shape().iter().product();
-                let matrix = Matrix::new(weight, stored, storage, shards.as_ref().map(|it| &it.0))?;
+                let matrix = Matrix::new(weight, stored, storage, shards.as_ref())?;
                 let matrix = if index < streamed {
                     matrix.pinned(device)
                 } else {
@@ -268,10 +272,11 @@ impl Frozen {
             blocks,
             device: device.clone(),
             streamed,
-            shards: shards.map(|(group, dtype)| match storage {
-                Storage::Fp8 => (group, dtype),
-                _ => (group, storage.dtype()),
-            }),
+            shards,
+            dtype: match storage {
+                Storage::Fp8 => dtype,
+                _ => storage.dtype(),
+            },
         };
         Ok((model, frozen))
     }
@@ -282,7 +287,7 @@ impl Frozen {
         index: usize,
         block: B,
     ) -> Result<impl FnOnce() -> Result<B, dsv_comm::Error>, dsv_comm::Error> {
-        let gather = |(group, dtype): &(Group, DType)| flat::gather(group, self.own(index), *dtype);
+        let gather = |group| flat::gather(group, self.own(index), self.dtype);
         let gathered = self.shards.as_ref().map(gather).transpose()?;
         Ok(move || {
             let values = match gathered {
@@ -300,7 +305,7 @@ impl Frozen {
         let arrived = uploader.take(index, self.streamed);
         let matrices = arrived.unwrap_or_else(|| self.blocks[index].clone());
         let shard = |(_, len, matrix): (_, _, Matrix)| Shard {
-            values: matrix.values(&self.device),
+            values: matrix.values(&self.device, self.dtype),
             len,
             rounded: true,
         };

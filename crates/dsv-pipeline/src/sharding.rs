@@ -213,9 +213,9 @@ impl<M: BlockModel> WeightSharding<M> {
             return Ok(self.hold(self.load(read)?));
         }
         let skeleton = M::skeleton(&self.dit, &self.device)?;
-        let shards = self.sharers().map(|group| (group.clone(), self.dtype));
-        let (local, frozen) =
-            Frozen::load(skeleton, read, (storage, streamed), shards, &self.device)?;
+        let held = (storage, streamed);
+        let shards = self.sharers().cloned();
+        let (local, frozen) = Frozen::load(skeleton, read, held, shards, self.dtype, &self.device)?;
         Ok(ShardedModel {
             local,
             sharding: Self {

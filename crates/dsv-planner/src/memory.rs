@@ -37,6 +37,8 @@ pub struct Storage {
     pub text_dim: f64,
     /// The values of one block's matrices that have adapters.
     pub adapted: f64,
+    /// Whether those matrices get gradients on the way to their adapters'.
+    pub merges: bool,
     /// Values in a token of the latent.
     pub token_dim: f64,
     /// Bytes in an activation.
@@ -53,6 +55,7 @@ impl Storage {
             replicated: 0.0,
             text_dim: 4096.0,
             adapted: 0.0,
+            merges: false,
             token_dim: 64.0,
             activation_bytes: 2.0,
         }
@@ -94,16 +97,16 @@ impl Memory {
         let bytes = storage.activation_bytes;
         let held = if bytes < 4.0 { block } else { storage.adapted };
         let graph = bytes * (values + held) + gathered;
-        // Under adapters the embedding keeps no graph, and only in f32 do weights get gradients.
+        // Under adapters the embedding keeps no graph.
         let outer_widths = if storage.adapted > 0.0 {
             1.0
         } else {
             OUTER_WIDTHS
         };
-        let merged_gradients = if bytes < 4.0 {
-            0.0
-        } else {
+        let merged_gradients = if storage.merges {
             4.0 * storage.adapted
+        } else {
+            0.0
         };
         Self {
             layers: model.layers,

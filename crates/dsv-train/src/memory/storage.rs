@@ -78,6 +78,7 @@ pub(crate) fn storage(
     if config.train.accumulate == config.parallel.replicas {
         storage.late = trained;
     }
+    storage.merges = held == 1.0 || dtype == DType::F32 || dit.fp8;
     storage.text_dim = dit.text_dim as f64;
     storage.token_dim = dit.token_dim() as f64;
     storage.activation_bytes = dtype.size() as f64;
