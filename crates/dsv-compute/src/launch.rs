@@ -93,14 +93,17 @@ pub fn upload(client: &Client, values: &[u32]) -> BufferArg {
     unsafe { BufferArg::from_raw_parts(handle, values.len()) }
 }
 
-/// A tensor as a kernel's argument. CubeCL takes a slice's `len()` from the size of its handle, and
-/// on CUDA Burn pads that, so the padding is cut off.
-pub fn buffer(tensor: &CubeTensor) -> BufferArg {
+/// A tensor's handle without the padding that Burn gives it on CUDA.
+pub(crate) fn unpadded(tensor: &CubeTensor) -> cubecl::server::Handle {
     let bytes = (len(tensor) * tensor.dtype.size()) as u64;
     let padding = tensor.handle.size_in_used().saturating_sub(bytes);
-    let handle = tensor.handle.clone().offset_end(padding);
+    tensor.handle.clone().offset_end(padding)
+}
+
+/// A tensor as a kernel's argument. CubeCL takes a slice's `len()` from the size of its handle.
+pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     // SAFETY: a contiguous tensor's buffer holds that many elements.
-    unsafe { BufferArg::from_raw_parts(handle, len(tensor)) }
+    unsafe { BufferArg::from_raw_parts(unpadded(tensor), len(tensor)) }
 }
 
 /// Several tensors as one argument.

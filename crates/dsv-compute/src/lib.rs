@@ -18,7 +18,7 @@ pub mod ptx;
 mod toolkit;
 
 pub use buffers::{Buffers, cube_device, from_primitive, primitive};
-pub use memory::{ExactSizes, spare_memory};
+pub use memory::{ExactSizes, offload, spare_memory};
 pub use toolkit::{cuda_versions, has_context_events, toolkit_version};
 
 /// The kernels index elements, words and list entries with 32 bits.

@@ -114,12 +114,7 @@ impl<M: BlockModel> Pass<'_, M> {
         for (index, block) in self.model.blocks(0..layers).enumerate() {
             if index < recomputed {
                 kept.push(match index < self.offloaded_blocks {
-                    true => {
-                        // A GPU's data is read lazily, and holds its buffer until it is dropped.
-                        let lazy = x.clone().try_into_data().map_err(failed)?;
-                        let (bytes, shape, dtype) = lazy.into_parts();
-                        Kept::Offloaded(TensorData::from_bytes_vec(bytes.to_vec(), shape, dtype))
-                    }
+                    true => Kept::Offloaded(dsv_compute::offload(x.clone()).map_err(failed)?),
                     false => Kept::Input(Box::new(x.clone())),
                 });
                 x = M::forward_block(&block?, x, &conditioning, self.rope, self.attention)?;
