@@ -14,6 +14,7 @@ use crate::device::read;
 use crate::loader::Loader;
 use crate::memory::Plan;
 use crate::optimizer::{Optimizer, Update};
+use crate::parameters::Hollow;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Metrics, Ranks, schedule};
 
@@ -38,8 +39,8 @@ pub(crate) struct Backward {
     pub clips: Vec<String>,
     started: Instant,
     watch: Stopwatch,
-    loss: f32,
-    norm: f32,
+    /// The loss and the gradients' squared norm, then any sparse and dense loss for the guard.
+    totals: Tensor<1>,
     gradients: Vec<Tensor<1>>,
 }
 
@@ -115,16 +116,11 @@ impl<M: BlockModel> TrainState<M> {
         };
         let totals = Tensor::cat([totals, compared].concat(), 0);
         loader.prefetch(pipeline);
-        let values = read(totals)?;
-        if let [_, _, sparse, dense] = values[..] {
-            pipeline.attention.compare(sparse, dense);
-        }
         Ok(Backward {
             clips,
             started,
             watch,
-            loss: values[0],
-            norm: values[1].sqrt(),
+            totals,
             gradients,
         })
     }
@@ -135,28 +131,34 @@ impl<M: BlockModel> TrainState<M> {
         backward: Backward,
         ranks: &Ranks,
     ) -> Result<(Self, Metrics), Error> {
+        // The host takes the model apart while the device is still in the backward pass.
+        let (hollow, values) = Hollow::of(self.pipeline.model.local);
+        let totals = read(backward.totals)?;
+        let (loss, norm) = (totals[0], totals[1].sqrt());
+        if let [_, _, sparse, dense] = totals[..] {
+            self.pipeline.attention.compare(sparse, dense);
+        }
         let config = &self.config.train;
         let progress = &mut self.progress;
         progress.step += 1;
         let rate = schedule::learning_rate(config, progress.step);
-        let skipped = !(backward.loss + backward.norm).is_finite();
+        let skipped = !(loss + norm).is_finite();
         if skipped {
             progress.skipped += 1;
             progress.skipped_in_a_row += 1;
             self.pipeline.attention.discard_step();
+            self.pipeline.model.local = hollow.fill(values);
         } else {
             progress.skipped_in_a_row = 0;
             let update = Update {
                 gradients: backward.gradients,
-                norm: backward.norm,
+                norm,
                 rate,
                 number: progress.step - progress.skipped,
                 dtype: self.pipeline.dtype,
                 shards: self.pipeline.model.sharding.sharers(),
             };
-            self.pipeline.model.local =
-                self.optimizer
-                    .step(self.pipeline.model.local, update, config)?;
+            self.pipeline.model.local = self.optimizer.step((hollow, values), update, config)?;
         }
         let watch = backward.watch;
         watch.lap(|parts| &mut parts.optimizer);
@@ -165,12 +167,12 @@ impl<M: BlockModel> TrainState<M> {
         let metrics = Metrics {
             step: progress.step,
             stage: ended.stage.number(),
-            loss: backward.loss,
+            loss,
             density: ended.density,
             sparse_blocks: ended.sparse_blocks,
             seconds: backward.started.elapsed().as_secs_f32(),
             learning_rate: rate,
-            gradient_norm: backward.norm,
+            gradient_norm: norm,
             skipped,
             skipped_steps: progress.skipped,
             predictor_loss: ended.predictor_loss,

@@ -93,9 +93,14 @@ impl Optimizer {
         }
     }
 
-    /// Takes the model and the gradients, so that a GPU can update every tensor in place. Only
-    /// matrices decay.
-    pub fn step<M: Module>(&mut self, model: M, step: Update, config: &Train) -> Result<M, Error> {
+    /// Takes the model's values and the gradients, so that a GPU can update every tensor in place.
+    /// Only matrices decay.
+    pub fn step<M: Module>(
+        &mut self,
+        (hollow, values): (Hollow<M>, Vec<Tensor<1>>),
+        step: Update,
+        config: &Train,
+    ) -> Result<M, Error> {
         let mut adamw = AdamWStep::new(step.number, step.rate);
         let mut muon = MuonStep::new(step.rate);
         adamw.gradient_scale = (config.clip_norm / step.norm).min(1.0);
@@ -107,19 +112,13 @@ impl Optimizer {
         let device = step.gradients[0].device();
         let mut gradients = Slots::of(step.gradients);
         let mut means = Slots::of(std::mem::take(&mut self.mean));
-        // Muon's products go first, so that the device has work while the host takes the model apart.
-        let mut updates = Vec::new();
+        let mut values = Slots::of(values);
+        let mut averages = Slots::of(self.average.take().unwrap_or_default());
         for (shape, batch) in muon::batches(&self.matrices, &device) {
             let (momenta, directions) =
                 muon.accumulate(means.take(&batch), gradients.take(&batch), step.dtype);
             means.put(&batch, momenta);
             let update = muon::updates(directions, batch.len(), shape, step.shards)?;
-            updates.push((shape, batch, update));
-        }
-        let (hollow, values) = Hollow::of(model);
-        let mut values = Slots::of(values);
-        let mut averages = Slots::of(self.average.take().unwrap_or_default());
-        for (shape, batch, update) in updates {
             let old = [values.take(&batch), averages.take(&batch)];
             let [new_values, new_averages] = muon.descend(old, update, shape);
             values.put(&batch, new_values);

@@ -45,7 +45,7 @@ fn follow(shape: [usize; 2], muon: bool, mut reference: ModuleOptimizer) {
             dtype: DType::F32,
             shards: None,
         };
-        ours = optimizer.step(ours, step, &config).unwrap();
+        ours = optimizer.step(Hollow::of(ours), step, &config).unwrap();
 
         let mut gradients = GradientsParams::new();
         gradients.register(theirs.id, gradient * (2.0 / norm).min(1.0));
