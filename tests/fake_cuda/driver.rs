@@ -67,6 +67,7 @@ does_nothing! {
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2
     cublasLtMatmul cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutSetAttribute
     cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy
+    cublasLtMatmulAlgoConfigGetAttribute
     ncclGetUniqueId ncclCommAbort ncclGroupStart ncclGroupEnd ncclSend ncclRecv
     ncclAllGather ncclReduceScatter ncclAllReduce
 }

@@ -37,12 +37,22 @@ pub fn reciprocal(x: f32) -> f32 {
     y
 }
 
-/// Rounds four values to the FP8 `format`, `e4m3` or `e5m2`, in one word. It needs Ada or Hopper.
+/// Rounds four values to E4M3, in one word. It needs Ada or Hopper.
 #[cube]
-pub fn pack_fp8(a: f32, b: f32, c: f32, d: f32, #[comptime] format: &'static str) -> u32 {
+pub fn pack_fp8(a: f32, b: f32, c: f32, d: f32) -> u32 {
     let word: u32;
-    gpu_asm!("{{ .reg .b16 low, high; cvt.rn.satfinite.{format}x2.f32 low, {b}, {a}; cvt.rn.satfinite.{format}x2.f32 high, {d}, {c}; mov.b32 {word}, {{low, high}}; }}",
+    gpu_asm!("{{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, {b}, {a}; cvt.rn.satfinite.e4m3x2.f32 high, {d}, {c}; mov.b32 {word}, {{low, high}}; }}",
         word = out(_) word, a = in(_) read::<f32>(a), b = in(_) read::<f32>(b), c = in(_) read::<f32>(c),
         d = in(_) read::<f32>(d), options(pure, nomem));
     word
+}
+
+/// Asks the L2 cache for the element `at`, whose size is `bytes`.
+#[cube]
+pub fn prefetch<T: CubePrimitive>(buffer: &[T], at: usize, #[comptime] bytes: usize) {
+    // SAFETY: only the address is taken, and a prefetch never faults.
+    let pointer = unsafe { buffer.as_ptr_unchecked() };
+    let offset = u64::cast_from(at) * comptime!(bytes as u64);
+    gpu_asm!("{{ .reg .u64 address; add.u64 address, {pointer}, {offset}; prefetch.L2 [address]; }}",
+        pointer = in(_) pointer, offset = in(_) read::<u64>(offset));
 }

@@ -2,7 +2,7 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_layers::{gelu, modulated_norm, residual, unbind};
+use dsv_layers::{modulated_norm, residual, unbind};
 
 use crate::attention::Projections;
 use crate::ops::{LayerNorm, Mlp, parameter};
@@ -58,6 +58,6 @@ impl Block {
         );
 
         let [x, normed] = modulated_norm(x, ffn_scale, ffn_shift);
-        Ok(residual(x, self.ffn.forward(normed, gelu), Some(ffn_gate)))
+        Ok(residual(x, self.ffn.forward_gelu(normed), Some(ffn_gate)))
     }
 }

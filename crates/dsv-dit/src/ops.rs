@@ -30,6 +30,11 @@ impl Linear {
         Self { fp8, ..self }
     }
 
+    /// The weight with any adapter added, and the bias.
+    fn merged(&self) -> (Tensor<2>, Tensor<1>) {
+        (self.weight.val(), self.bias.val())
+    }
+
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
         let [y] = project(x, [self]);
         y.finish()
@@ -38,7 +43,7 @@ impl Linear {
 
 /// Several layers of one shape on one input.
 pub(crate) fn project<const N: usize>(x: Tensor<3>, layers: [&Linear; N]) -> [Projected; N] {
-    let merged = || layers.map(|it| (it.weight.val(), it.bias.val()));
+    let merged = || layers.map(Linear::merged);
     if layers[0].fp8 {
         return dsv_layers::project_fp8(x, merged());
     } else if layers.iter().any(|it| it.weight.adapter().is_none()) {
@@ -121,6 +126,14 @@ impl Mlp {
             linear_1: self.linear_1.with_fp8(fp8),
             linear_2: self.linear_2.with_fp8(fp8),
         }
+    }
+
+    /// With GELU as the activation.
+    pub fn forward_gelu(&self, x: Tensor<3>) -> Projected {
+        if !self.linear_1.fp8 {
+            return self.forward(x, dsv_layers::gelu);
+        }
+        dsv_layers::feed_forward_fp8(x, [&self.linear_1, &self.linear_2].map(Linear::merged))
     }
 
     pub fn forward(&self, x: Tensor<3>, activation: fn(Projected) -> Tensor<3>) -> Projected {

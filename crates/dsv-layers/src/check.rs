@@ -27,6 +27,14 @@ pub fn run(device: &Device, dtype: DType, depth: Depth, mut report: impl FnMut(S
     for case in shapes.iter().flat_map(|&shape| cases(shape)) {
         report(case.to_string(), case.check(device, dtype));
     }
+    if dtype == DType::BF16 && depth == Depth::Large {
+        // Products of so many tokens get another algorithm.
+        let case = Case {
+            kind: Kind::LongLinear,
+            shape: [1, 28_003, 6, 128],
+        };
+        report(case.to_string(), case.check(device, dtype));
+    }
     if dtype == DType::BF16 && depth == Depth::Full {
         report(
             "Muon on gradients of low rank".into(),
@@ -59,6 +67,8 @@ fn stays_bounded(device: &Device) -> Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Linear,
+    /// Square, once in bf16 and once in FP8, on values that FP8 holds exactly.
+    LongLinear,
     /// Two layers, on values that FP8 holds exactly.
     Fp8,
     Adapted,
@@ -78,6 +88,7 @@ enum Kind {
     /// A whole branch with its modulation. Products and kernels take turns in it, and go wrong if
     /// their two streams do not keep order.
     FeedForward,
+    Fp8FeedForward,
     Optimizer,
     /// On matrices with these multiples of the head dimension as their sides.
     Muon {
@@ -114,6 +125,7 @@ fn cases(shape: [usize; 4]) -> impl Iterator<Item = Case> {
         Kind::Gelu,
         Kind::Projections,
         Kind::FeedForward,
+        Kind::Fp8FeedForward,
         Kind::Optimizer,
         Kind::Muon { sides: [2, 8] },
         Kind::Muon { sides: [3, 2] },
@@ -157,16 +169,13 @@ impl Inputs<'_> {
         self.leaf(shape, 1.0, DType::F32)
     }
 
+    fn layer(&mut self, shape @ [inputs, outputs]: [usize; 2]) -> (Tensor<2>, Tensor<1>) {
+        let weight = self.leaf(shape, (inputs as f32).sqrt().recip(), DType::F32);
+        (weight, self.parameter([outputs]))
+    }
+
     fn project<const N: usize>(&mut self, x: Tensor<3>, outputs: usize) -> [Projected; N] {
-        let shape = [x.dims()[2], outputs];
-        let scale = (x.dims()[2] as f32).sqrt().recip();
-        let layer = |()| {
-            (
-                self.leaf(shape, scale, DType::F32),
-                self.parameter([outputs]),
-            )
-        };
-        match [(); N].map(layer) {
+        match [[x.dims()[2], outputs]; N].map(|shape| self.layer(shape)) {
             layers if self.coarse => ops::project_fp8(x, layers),
             layers => ops::project(x, layers),
         }
@@ -192,6 +201,12 @@ impl Case {
                 let [y] = inputs.project(x, 44);
                 y.finish().unsqueeze()
             }
+            Kind::LongLinear => {
+                let layers = [(); 2].map(|()| inputs.layer([width; 2]));
+                let [first, second] = layers.map(|layer| [layer]);
+                let both = [ops::project(x.clone(), first), ops::project_fp8(x, second)];
+                Tensor::cat(both.map(|[y]| y.finish()).into(), 2).unsqueeze()
+            }
             Kind::Adapted => {
                 let size = (width as f32).sqrt().recip();
                 let weight = inputs.random([1, 1, width, 48], size, inputs.dtypes[1]);
@@ -210,6 +225,12 @@ impl Case {
             Kind::Fp8 => {
                 let both = inputs.project::<2>(x, 80).map(Projected::finish);
                 Tensor::cat(both.into(), 2).unsqueeze()
+            }
+            Kind::Fp8FeedForward => {
+                // Inputs this small keep the hidden values where GELU bends.
+                let layers = [[width, 208], [208, 80]].map(|shape| inputs.layer(shape));
+                let x = x * (width as f32).sqrt().recip() * 4.0;
+                ops::feed_forward_fp8(x, layers).finish().unsqueeze()
             }
             Kind::LayerNorm { shared } => {
                 let row = [if shared { 1 } else { batch }, 1, width];
@@ -298,7 +319,7 @@ impl Case {
         let inputs = Inputs {
             device,
             dtypes,
-            coarse: self.kind == Kind::Fp8,
+            coarse: matches!(self.kind, Kind::Fp8 | Kind::LongLinear),
             leaves: Vec::new(),
         };
         let results = match self.kind {
@@ -314,7 +335,9 @@ impl Case {
         let bound = match (dtype, self.kind) {
             // Each rounding to bf16 may cost 1 in 256.
             (DType::BF16, Kind::FeedForward | Kind::Projections | Kind::Adapted) => 1.6e-2,
-            (DType::BF16, Kind::Linear | Kind::Fp8) => 8e-3,
+            (DType::BF16, Kind::Linear | Kind::Fp8 | Kind::LongLinear) => 8e-3,
+            // Each to FP8 may cost 1 in 16.
+            (DType::BF16, Kind::Fp8FeedForward) => 8e-2,
             // Five iterations magnify the roundings of the first ones.
             (DType::BF16, Kind::Muon { .. }) => 6e-2,
             (DType::BF16, _) => 4e-3,

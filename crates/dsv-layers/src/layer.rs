@@ -16,6 +16,8 @@ pub enum Layer {
     Linear,
     /// The same in FP8. Unless it is `tracked`, it keeps nothing for a backward pass.
     Fp8Linear { tracked: bool },
+    /// `x`, two weights with GELU between them, and the first one's bias.
+    Fp8FeedForward { tracked: bool },
     /// `x`, a weight that does not train, and two thin matrices whose product times `scale` adds to it.
     Adapted { scale: f32 },
     /// `[batch, rows, width]`, with an output for each row.

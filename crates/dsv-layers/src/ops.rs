@@ -89,18 +89,45 @@ pub fn project<const N: usize>(
 }
 
 /// [`project`] with its products in FP8, if `x` is bf16, the device [has FP8](has_fp8) and both
-/// widths are multiples of 16. Each matrix has one scale; gradients are E5M2, and the rest E4M3.
+/// widths are multiples of 16. Each matrix is E4M3, with one scale.
 pub fn project_fp8<const N: usize>(
     x: Tensor<3>,
     layers: [(Tensor<2>, Tensor<1>); N],
 ) -> [Projected; N] {
-    let widths = layers[0].0.dims();
-    let fits = widths.iter().all(|it| it.is_multiple_of(ROW_MULTIPLE));
-    if !(fits && x.dtype() == DType::BF16 && has_fp8(&x.device())) {
+    if !takes_fp8(&x, &layers[0].0) {
         return project(x, layers);
     }
     let tracked = x.is_tracked() || layers.iter().any(|(weight, _)| weight.is_tracked());
     project_as(Layer::Fp8Linear { tracked }, x, layers)
+}
+
+/// Two [`project_fp8`] with [`gelu`] between them. In FP8 the hidden values and their gradient are
+/// rounded as they are computed, which spares two passes over them.
+pub fn feed_forward_fp8(x: Tensor<3>, [up, down]: [(Tensor<2>, Tensor<1>); 2]) -> Projected {
+    let ([.., inputs], [hidden], [outputs]) = (x.dims(), up.1.dims(), down.1.dims());
+    let expected = [[inputs, hidden], [hidden, outputs]];
+    assert_eq!([up.0.dims(), down.0.dims()], expected, "the layers' shapes");
+    let fits = |weight| takes_fp8(&x, weight);
+    if !(fits(&up.0) && fits(&down.0) && multiplies(&x, hidden.max(outputs))) {
+        let [y] = project(x, [up]);
+        let [y] = project(gelu(y), [down]);
+        return y;
+    }
+    let tracked = x.is_tracked() || up.0.is_tracked() || down.0.is_tracked() || up.1.is_tracked();
+    let weights = [up.0, down.0].map(|weight| match weight.dtype() {
+        DType::BF16 => weight.into_dispatch(),
+        _ => parameter(weight),
+    });
+    let inputs = [x.into_dispatch()].into_iter().chain(weights);
+    let inputs = inputs.chain([parameter(up.1)]).collect();
+    let [product] = apply(Layer::Fp8FeedForward { tracked }, inputs);
+    let bias = Some(down.1);
+    Projected { product, bias }
+}
+
+fn takes_fp8(x: &Tensor<3>, weight: &Tensor<2>) -> bool {
+    let fits = |side: &usize| side.is_multiple_of(ROW_MULTIPLE);
+    weight.dims().iter().all(fits) && x.dtype() == DType::BF16 && has_fp8(&x.device())
 }
 
 /// [`project`] for one layer whose weight has `scale · a · b` added to it, as in LoRA. The factors

@@ -6,6 +6,7 @@ use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list};
 
 use super::lists::{columns, grid, longest, start, stride};
+use super::stream::hand_over;
 use super::sums::cube_sum;
 
 /// Values that a unit adds up, at least, before another cube joins in.
@@ -58,6 +59,9 @@ pub fn step(gradients: &[CubeTensor], state: &[Vec<CubeTensor>; 4], factors: Fac
                 factors.epsilon
             )
         );
+        if gradients.len() == most {
+            hand_over(&gradients[0]);
+        }
     }
 }
 

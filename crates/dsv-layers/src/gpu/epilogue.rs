@@ -192,7 +192,7 @@ impl Sizes {
 /// The factor of `x` in GELU. On `cuda`, an exact exponential and quotient would take longer than
 /// the memory does.
 #[cube]
-fn gelu_sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] cuda: bool) -> Vector<f32, N> {
+pub fn gelu_sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] cuda: bool) -> Vector<f32, N> {
     let one = Vector::new(1.0f32);
     let mut y = -x * (Vector::new(GELU_LINEAR) + x * x * Vector::new(GELU_CUBIC));
     if cuda {
@@ -206,6 +206,15 @@ fn gelu_sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] cuda: bool) -> Vector<f3
         y = one / (one + min(y, Vector::new(80.0f32)).exp());
     }
     y
+}
+
+/// GELU's derivative.
+#[cube]
+pub fn gelu_slope<N: Size>(x: Vector<f32, N>, #[comptime] cuda: bool) -> Vector<f32, N> {
+    let sigmoid = gelu_sigmoid(x, cuda);
+    let rate =
+        Vector::<f32, N>::new(GELU_LINEAR) + x * x * Vector::<f32, N>::new(3.0f32 * GELU_CUBIC);
+    sigmoid + x * sigmoid * (Vector::<f32, N>::new(1.0f32) - sigmoid) * rate
 }
 
 #[cube(launch_unchecked)]
@@ -273,12 +282,7 @@ fn epilogue_gradients<F: Float, N: Size>(
                 gradient *= own_gate;
             }
             if comptime!(kind == Kind::Gelu) {
-                let x = Vector::<f32, N>::cast_from(y[at]) + own_bias;
-                let sigmoid = gelu_sigmoid(x, sizes.cuda);
-                let rate = Vector::<f32, N>::new(GELU_LINEAR)
-                    + x * x * Vector::<f32, N>::new(3.0f32 * GELU_CUBIC);
-                gradient *=
-                    sigmoid + x * sigmoid * (Vector::<f32, N>::new(1.0f32) - sigmoid) * rate;
+                gradient *= gelu_slope(Vector::<f32, N>::cast_from(y[at]) + own_bias, sizes.cuda);
             }
             if comptime!(kind != Kind::Add) {
                 dy[at] = Vector::cast_from(gradient);

@@ -1,5 +1,5 @@
-//! Matrices in FP8, each with a scale that its largest value sets. The scale is a power of two, and
-//! is found anew on every call, so a run has no state for it.
+//! Matrices in FP8 (E4M3), each with a scale that its largest value sets. The scale is a power of
+//! two, and is found anew on every call, so a run has no state for it.
 //!
 //! cuBLASLt multiplies FP8 only along the rows of both operands. A matrix that is summed over both
 //! of its axes, in one product or another, is therefore written in both layouts.
@@ -9,6 +9,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, buffer, empty, launch, with_float};
 use dsv_compute::ptx::pack_fp8;
+
+use super::epilogue::{gelu_sigmoid, gelu_slope};
+use super::sums::{strip_sum, totals};
 
 /// What the length of a row must be a multiple of.
 pub const ROW_MULTIPLE: usize = 16;
@@ -21,28 +24,21 @@ const SIDE: usize = 8;
 type Eight<F> = Vector<F, Const<8>>;
 type Codes = Vector<u32, Const<2>>;
 
+/// What is done to a value before it is rounded, so that the result never passes through memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
-    /// For activations and weights.
-    E4M3,
-    /// For gradients, whose sizes differ more.
-    E5M2,
+enum Function {
+    Identity,
+    /// Of the value with its bias.
+    Gelu,
+    /// The value times GELU's slope at `y` with its bias.
+    GeluGradient,
 }
 
-impl Format {
-    fn name(self) -> &'static str {
-        match self {
-            Self::E4M3 => "e4m3",
-            Self::E5M2 => "e5m2",
-        }
-    }
-
-    /// The largest value is scaled to under twice this power of two.
+impl Function {
+    /// The largest input is scaled to under twice this power of two, and E4M3 reaches 448. GELU's
+    /// slope is under 1.13, and its value under twice the larger of the input and the bias.
     fn top_exponent(self) -> u32 {
-        match self {
-            Self::E4M3 => 7,
-            Self::E5M2 => 14,
-        }
+        if self == Self::Gelu { 6 } else { 7 }
     }
 }
 
@@ -56,7 +52,30 @@ pub struct Quantised {
 }
 
 /// The contiguous matrix `x` in the `layouts` that are true: as it is, and transposed.
-pub fn quantise(x: &CubeTensor, format: Format, layouts: [bool; 2]) -> Quantised {
+pub fn quantise(x: &CubeTensor, layouts: [bool; 2]) -> Quantised {
+    apply(Function::Identity, [x; 3], layouts).0
+}
+
+/// The same for GELU of `y` with its `bias`.
+pub fn quantise_gelu(y: &CubeTensor, bias: &CubeTensor, layouts: [bool; 2]) -> Quantised {
+    apply(Function::Gelu, [y, y, bias], layouts).0
+}
+
+/// The same for the gradient of `y`, from the gradient `d` of that GELU. With it comes the bias's.
+pub fn quantise_gelu_gradient(
+    [d, y, bias]: [&CubeTensor; 3],
+    layouts: [bool; 2],
+) -> (Quantised, CubeTensor) {
+    let (codes, partial) = apply(Function::GeluGradient, [d, y, bias], layouts);
+    (codes, totals(&partial, &[bias]).remove(0))
+}
+
+/// For a gradient it also gives each cube's sums of the columns.
+fn apply(
+    function: Function,
+    [x, y, bias]: [&CubeTensor; 3],
+    layouts: [bool; 2],
+) -> (Quantised, CubeTensor) {
     let [rows, columns] = x.meta.shape().dims();
     let padded = rows.next_multiple_of(ROW_MULTIPLE);
     let codes = |wanted, shape| empty(x, if wanted { shape } else { [1, SIDE] }, DType::U8);
@@ -67,6 +86,11 @@ pub fn quantise(x: &CubeTensor, format: Format, layouts: [bool; 2]) -> Quantised
     };
     let sizes = empty(x, [SEARCHERS as usize], DType::U32);
     let across = columns.div_ceil(SIDE * SIDE);
+    let down = padded.div_ceil(CUBE as usize);
+    let partial = match function {
+        Function::GeluGradient => empty(x, [1, down, columns], DType::F32),
+        _ => sizes.clone(),
+    };
     with_float!(F of x, {
         launch!(
             largest_sizes::<F>,
@@ -74,45 +98,56 @@ pub fn quantise(x: &CubeTensor, format: Format, layouts: [bool; 2]) -> Quantised
             CubeCount::new_1d(SEARCHERS),
             SEARCHER_UNITS,
             buffer(x),
-            buffer(&sizes)
+            buffer(bias),
+            buffer(&sizes),
+            if function == Function::Gelu { columns } else { 0 }
         );
         launch!(
             write_codes::<F>,
             &x.client,
-            CubeCount::new_1d((across * padded.div_ceil(CUBE as usize)) as u32),
+            CubeCount::new_1d((across * down) as u32),
             CUBE,
             buffer(x),
+            buffer(y),
+            buffer(bias),
             buffer(&sizes),
             buffer(&out.plain),
             buffer(&out.transposed),
             buffer(&out.scale),
+            buffer(&partial),
             rows,
             columns / SIDE,
             u32::from(layouts[0]),
             if layouts[1] { padded / SIDE } else { 0 },
-            format
+            function
         );
     });
-    out
+    (out, partial)
 }
 
-/// Each cube's largest size, as its bits: as integers, sizes keep their order and NaN is the largest.
+/// As integers, sizes keep their order, and NaN is the largest.
+#[cube]
+fn size_bits(x: f32) -> u32 {
+    u32::reinterpret(x) & 0x7FFF_FFFFu32
+}
+
+/// Each cube's largest size, as its bits, among `x` and the first so many `biases`.
 /// It starts at the end, which the kernel before left in the cache, and ends where the next starts.
 #[cube(launch_unchecked)]
-fn largest_sizes<F: Float>(x: &[Eight<F>], sizes: &mut [u32]) {
+fn largest_sizes<F: Float>(x: &[Eight<F>], bias: &[f32], sizes: &mut [u32], biases: usize) {
     let stride = comptime!((SEARCHERS * SEARCHER_UNITS) as usize);
     let last = x.len() - 1;
     let mut largest = 0u32;
+    for at in range_stepped(ABSOLUTE_POS, biases, stride) {
+        largest = max(largest, size_bits(bias[at]));
+    }
     for first in range_stepped(ABSOLUTE_POS, x.len(), 2 * stride) {
         #[unroll]
         for turn in 0..2usize {
             let values = Eight::<f32>::cast_from(x[last - min(first + turn * stride, last)]);
             #[unroll]
             for i in 0..SIDE {
-                largest = max(
-                    largest,
-                    u32::reinterpret(values.extract(i)) & 0x7FFF_FFFFu32,
-                );
+                largest = max(largest, size_bits(values.extract(i)));
             }
         }
     }
@@ -130,13 +165,7 @@ fn largest_sizes<F: Float>(x: &[Eight<F>], sizes: &mut [u32]) {
 
 /// The codes of the eight `values` that lie `step` apart from `first` on.
 #[cube]
-fn encode(
-    values: &Array<f32>,
-    #[comptime] first: usize,
-    #[comptime] step: usize,
-    #[comptime] format: Format,
-) -> Codes {
-    let name = comptime!(format.name());
+fn encode(values: &Array<f32>, #[comptime] first: usize, #[comptime] step: usize) -> Codes {
     let mut codes = Codes::empty();
     #[unroll]
     for half in 0..2usize {
@@ -146,7 +175,6 @@ fn encode(
             values[comptime!(at + step)],
             values[comptime!(at + 2 * step)],
             values[comptime!(at + 3 * step)],
-            name,
         );
         codes.insert(half, word);
     }
@@ -157,15 +185,18 @@ fn encode(
 #[cube(launch_unchecked)]
 fn write_codes<F: Float>(
     x: &[Eight<F>],
+    y: &[Eight<F>],
+    bias: &[Eight<f32>],
     sizes: &[u32],
     plain: &mut [Codes],
     transposed: &mut [Codes],
     scale: &mut [f32],
+    partial: &mut [Eight<f32>],
     rows: usize,
     width: usize,
     writes_plain: u32,
     height: usize,
-    #[comptime] format: Format,
+    #[comptime] function: Function,
 ) {
     let mut largest = 0u32;
     #[unroll]
@@ -174,7 +205,7 @@ fn write_codes<F: Float>(
     }
     largest = plane_max(largest);
     // Both exponents are biased by 127. The cap keeps a product of two scales above 0.
-    let top = comptime!(254 + format.top_exponent());
+    let top = comptime!(254 + function.top_exponent());
     let power = min(top - (largest >> 23), 187u32);
     if ABSOLUTE_POS == 0 {
         scale[0] = f32::reinterpret((254u32 - power) << 23) + f32::reinterpret(largest) * 0.0;
@@ -182,13 +213,24 @@ fn write_codes<F: Float>(
     let across = width.div_ceil(SIDE);
     let column = CUBE_POS % across * SIDE + UNIT_POS as usize % SIDE;
     let band = (CUBE_POS / across * CUBE as usize + UNIT_POS as usize) / SIDE;
+    let mut sum = Eight::<f32>::new(0.0f32);
     if column < width {
         let mut values = Array::<f32>::new(comptime!(SIDE * SIDE));
         #[unroll]
         for line in 0..SIDE {
             let row = band * SIDE + line;
-            let factor = select(row < rows, f32::reinterpret(power << 23), 0.0f32);
-            let loaded = Eight::<f32>::cast_from(x[min(row, rows - 1) * width + column]);
+            let present = select(row < rows, 1.0f32, 0.0f32);
+            let factor = present * f32::reinterpret(power << 23);
+            let at = min(row, rows - 1) * width + column;
+            let mut loaded = Eight::<f32>::cast_from(x[at]);
+            if comptime!(function == Function::Gelu) {
+                loaded += bias[column];
+                loaded *= gelu_sigmoid(loaded, true);
+            }
+            if comptime!(function == Function::GeluGradient) {
+                loaded *= gelu_slope(Eight::<f32>::cast_from(y[at]) + bias[column], true);
+                sum += loaded * Eight::<f32>::new(present);
+            }
             #[unroll]
             for i in 0..SIDE {
                 values[comptime!(line * SIDE + i)] = loaded.extract(i) * factor;
@@ -198,15 +240,20 @@ fn write_codes<F: Float>(
         for line in 0..SIDE {
             if writes_plain != 0 && band * SIDE + line < rows {
                 plain[(band * SIDE + line) * width + column] =
-                    encode(&values, comptime!(line * SIDE), 1usize, format);
+                    encode(&values, comptime!(line * SIDE), 1usize);
             }
         }
         if band < height {
             #[unroll]
             for line in 0..SIDE {
-                transposed[(column * SIDE + line) * height + band] =
-                    encode(&values, line, SIDE, format);
+                transposed[(column * SIDE + line) * height + band] = encode(&values, line, SIDE);
             }
+        }
+    }
+    if comptime!(function == Function::GeluGradient) {
+        let total = strip_sum(sum, comptime!(SIDE as u32));
+        if (UNIT_POS as usize) < SIDE && column < width {
+            partial[CUBE_POS / across * width + column] = total;
         }
     }
 }

@@ -71,6 +71,9 @@ fn forward(layer: Layer, mut inputs: Vec<CubeTensor>) -> Forward<CubeTensor> {
         (Layer::Fp8Linear { tracked }, [x, weights @ ..]) => {
             return linear_fp8::forward(x, weights, tracked);
         }
+        (Layer::Fp8FeedForward { tracked }, [x, up, down, bias]) => {
+            return linear_fp8::feed_forward([x, up, down, bias], tracked);
+        }
         (Layer::Adapted { scale }, [x, weight, a, b]) => {
             return adapted::forward([x, weight, a, b], scale);
         }
@@ -115,6 +118,9 @@ fn backward(
     match (layer, &kept[..]) {
         (Layer::Linear, [x, weights @ ..]) => linear::backward(x, weights, &d_outputs, wanted),
         (Layer::Fp8Linear { .. }, kept) => linear_fp8::backward(kept, &d_outputs, wanted),
+        (Layer::Fp8FeedForward { .. }, [y, bias, kept @ ..]) => {
+            linear_fp8::feed_forward_backward([y, bias], kept, d, wanted)
+        }
         (Layer::Adapted { scale }, [x, merged, a, b]) => {
             adapted::backward([x, merged, a, b], scale, d, wanted)
         }

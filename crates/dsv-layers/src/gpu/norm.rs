@@ -4,12 +4,14 @@
 //! it also sums their parameters' gradients. The backward pass takes the statistics again.
 
 use burn::tensor::DType;
+use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, Quad, buffer, empty, launch, len, with_float};
+use dsv_compute::ptx::prefetch;
 
 use super::lists::team;
-use super::sums::{cube_sum, totals};
+use super::sums::{cube_sum, sum_by_planes, totals};
 use crate::layer::NORM_EPSILON;
 
 type Single = Vector<f32, Const<1>>;
@@ -26,6 +28,9 @@ struct Form {
     /// A layer norm takes the mean away, and adds its shift last. The other adds it first, as a bias.
     centred: bool,
     rotated: bool,
+    /// CUDA sums by planes, and asks for the cube's next token ahead of its use.
+    cuda: bool,
+    quad_bytes: usize,
 }
 
 /// The tensors of one norm. Where there is no rotation, the scale stands in for its table, unread.
@@ -80,6 +85,8 @@ impl<'a> Norm<'a> {
             held: quads.div_ceil(units),
             centred: false,
             rotated: table.is_some(),
+            cuda: matches!(x.device, CubeDevice::Cuda(_)),
+            quad_bytes: 4 * x.dtype.size(),
         };
         Self {
             x,
@@ -200,10 +207,20 @@ fn lane_sum(quad: Quad) -> f32 {
     quad.extract(0usize) + quad.extract(1usize) + quad.extract(2usize) + quad.extract(3usize)
 }
 
+/// The mean over the token, from each unit's sum.
+#[cube]
+fn means<N: Size>(sums: Vector<f32, N>, #[comptime] form: Form) -> Vector<f32, N> {
+    let total = if form.cuda {
+        sum_by_planes(sums, form.units)
+    } else {
+        cube_sum(sums, form.units)
+    };
+    total * Vector::new(comptime!(0.25 / form.quads as f32))
+}
+
 #[cube]
 fn mean(sum: Quad, #[comptime] form: Form) -> f32 {
-    cube_sum(Single::new(lane_sum(sum)), form.units).extract(0usize)
-        * comptime!(0.25 / form.quads as f32)
+    means(Single::new(lane_sum(sum)), form).extract(0usize)
 }
 
 /// Normalises the token in place, and returns the factor that it was scaled by.
@@ -261,6 +278,29 @@ impl Parameters {
         (head * self.tokens as usize + token as usize) * form.head_quads + column % form.head_quads
     }
 
+    /// Asks for the token that the cube takes after this one, which lies `by_head` or in a row.
+    fn prefetch<F: Float>(
+        &self,
+        values: &[Vector<F, Const<4>>],
+        token: u32,
+        #[comptime] by_head: bool,
+        #[comptime] form: Form,
+    ) {
+        if form.cuda {
+            let next = min(token + CUBE_COUNT_X, self.tokens - 1);
+            #[unroll]
+            for i in 0..form.held {
+                let column = min(column(i, form), comptime!(form.quads - 1));
+                let at = if by_head {
+                    self.by_head(next, column, form)
+                } else {
+                    (CUBE_POS_Y * self.tokens + next) as usize * form.quads + column
+                };
+                prefetch(values, at, form.quad_bytes);
+            }
+        }
+    }
+
     /// Turns both pairs of `value`, forwards for a `sense` of 1 and back for -1.
     fn rotate(
         &self,
@@ -297,6 +337,7 @@ fn normalise<F: Float>(
     for token in range_stepped(CUBE_POS_X, parameters.tokens, CUBE_COUNT_X) {
         let start = (CUBE_POS_Y * parameters.tokens + token) as usize * form.quads;
         let mut normal = load::<F>(x, start, form);
+        parameters.prefetch::<F>(x, token, false, form);
         standardise(&mut normal, &shift, form);
         #[unroll]
         for i in 0..form.held {
@@ -308,6 +349,10 @@ fn normalise<F: Float>(
                 let value = parameters.rotate(value, token, column(i, form), 1.0f32, form);
                 out[parameters.by_head(token, column(i, form), form)] = Vector::cast_from(value);
             }
+        }
+        // With two sums for a token, each is the barrier that the other needs.
+        if comptime!(form.cuda && !form.centred) {
+            sync_cube();
         }
     }
 }
@@ -347,6 +392,11 @@ fn norm_gradients<F: Float>(
             }
         }
         let residual = load::<F>(addend, start, form);
+        parameters.prefetch::<F>(x, token, false, form);
+        parameters.prefetch::<F>(d_output, token, true, form);
+        if adds {
+            parameters.prefetch::<F>(addend, token, false, form);
+        }
         let factor = standardise(&mut normal, &shift, form);
         let mut sums = Pair::new(0.0f32);
         #[unroll]
@@ -359,7 +409,7 @@ fn norm_gradients<F: Float>(
             sums.insert(0usize, sums.extract(0usize) + lane_sum(g[i]));
             sums.insert(1usize, sums.extract(1usize) + lane_sum(g[i] * normal[i]));
         }
-        let means = cube_sum(sums, form.units) * Pair::new(comptime!(0.25 / form.quads as f32));
+        let means = means(sums, form);
         #[unroll]
         for i in 0..form.held {
             if holds(i, form) {

@@ -6,8 +6,6 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{cast, into_contiguous};
 use burn_cubecl::tensor::CubeTensor;
 
-use super::fp8::Format;
-
 /// `scale · a · b`, plus a multiple of another matrix. All are contiguous and of one type, and are
 /// matrices or equal batches of them.
 pub struct Product<'a> {
@@ -19,8 +17,8 @@ pub struct Product<'a> {
     /// With the result's shape and type, and its factor.
     pub addend: Option<(&'a CubeTensor, f32)>,
     pub result: DType,
-    /// Where `a` and `b` are bytes of FP8, the format and the scale of each.
-    pub fp8: Option<[(Format, &'a CubeTensor); 2]>,
+    /// Where `a` and `b` are bytes of FP8, the scale of each.
+    pub fp8: Option<[&'a CubeTensor; 2]>,
 }
 
 impl<'a> Product<'a> {

@@ -8,6 +8,7 @@ use std::error::Error;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::StreamId;
+use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::client::Client;
 use cubecl::cuda::CudaRuntime;
@@ -31,6 +32,13 @@ impl Call {
     ) -> Self {
         let bindings = tensors.iter().map(|x| x.handle.clone().binding());
         Self(bindings.collect(), Box::new(enqueue))
+    }
+}
+
+/// CubeCL's thread takes launches 32 at a time. This gives it those so far, for a device that is idle.
+pub fn hand_over(like: &CubeTensor) {
+    if matches!(like.device, CubeDevice::Cuda(_)) {
+        DeviceHandle::<Server>::new(like.client.service_id().device).flush_queue();
     }
 }
 

@@ -37,6 +37,23 @@ pub fn cube_sum<N: Size>(value: Vector<f32, N>, #[comptime] units: usize) -> Vec
     sum
 }
 
+/// [`cube_sum`] for planes of 32 units. The cube must synchronise before it comes here again.
+#[cube]
+pub fn sum_by_planes<N: Size>(value: Vector<f32, N>, #[comptime] units: usize) -> Vector<f32, N> {
+    let mut shared = Shared::<[Vector<f32, N>]>::new_slice(comptime!(units / 32));
+    let own = plane_sum(value);
+    if UNIT_POS % 32 == 0 {
+        shared[UNIT_POS as usize / 32] = own;
+    }
+    sync_cube();
+    let mut sum = shared[0];
+    #[unroll]
+    for i in 1..comptime!(units / 32) {
+        sum += shared[i];
+    }
+    sum
+}
+
 /// In a cube that is rows of `strip` units, the first row gets the sum of each column's `value`.
 #[cube]
 pub fn strip_sum<N: Size>(value: Vector<f32, N>, #[comptime] strip: u32) -> Vector<f32, N> {
