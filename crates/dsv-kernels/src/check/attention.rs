@@ -92,6 +92,7 @@ pub fn cases() -> Vec<Case> {
             batch: 2,
             ..dense(2048, 16, 64)
         },
+        sparse(300, 1023, 64, 128, Key, true, [0.13, 0.9]),
     ];
     cases
         .into_iter()

@@ -6,6 +6,7 @@ use dsv_compute::spare_memory;
 
 use super::attention::{Case, HEADS, differentiate};
 use super::outcome::Outcome;
+use super::scoring;
 use crate::{KernelPath, Pattern, Unit};
 
 const LONG: usize = 1023;
@@ -39,6 +40,22 @@ pub fn many_jobs(device: &Device, path: KernelPath, report: &mut impl FnMut(Outc
         };
         report(Outcome::new(case, path, case.check(device, path)));
     }
+}
+
+/// Selects among more scores than are stored at a time, which takes several launches.
+pub fn many_scores(device: &Device, path: KernelPath, report: &mut impl FnMut(Outcome)) {
+    let case = scoring::Case {
+        queries: 1 << 17,
+        keys: 200_001,
+        rank: 16,
+        pattern: Pattern::new(128, Unit::Key).expect("a valid group"),
+        runs: [16, 1],
+        budgets: [0.01, 0.002],
+        scores: scoring::Scores::Spread,
+        required: 0,
+        seed: 0,
+    };
+    report(Outcome::new(case, path, case.check_top_k(device, path)));
 }
 
 /// Checks long queries, then long keys, as the last item of a huge batch of zeros.

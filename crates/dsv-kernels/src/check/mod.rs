@@ -31,6 +31,9 @@ pub fn run(device: &Device, depth: Depth, mut report: impl FnMut(Outcome)) {
         for &path in paths {
             large::many_jobs(device, path, &mut report);
             large::many_elements(device, path, &mut report);
+            if path == KernelPath::Mma {
+                large::many_scores(device, path, &mut report);
+            }
         }
         return;
     }

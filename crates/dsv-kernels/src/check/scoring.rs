@@ -14,6 +14,8 @@ use crate::{
 
 /// Two f32 scores closer than this share may come out in either order.
 const ROUNDING: f64 = 1e-5;
+/// Of more lines than this, so many are checked, evenly spread.
+const CHECKED_LINES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scores {
@@ -24,6 +26,8 @@ pub enum Scores {
     Tied,
     /// Spread, but the first group's queries hold NaN or an infinity, as does a key of the last head.
     NotFinite,
+    /// Spread, but each head's last key has logits in the thousands.
+    Outlier,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +46,7 @@ pub struct Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    use Scores::{Clustered, NotFinite, Spread, Tied};
+    use Scores::{Clustered, NotFinite, Outlier, Spread, Tied};
     let case = |queries, keys, rank, unit, runs, budgets, scores| {
         let pattern = Pattern::new(128, unit).expect("a valid group");
         Case {
@@ -109,6 +113,10 @@ pub fn cases() -> Vec<Case> {
             0,
             case(300, 1023, 16, Unit::Key, [16, 1], [0.1, 0.5], NotFinite),
         ),
+        (
+            0,
+            case(256, 1023, 16, Unit::Key, [16, 1], [0.1, 0.5], Outlier),
+        ),
     ];
     cases
         .into_iter()
@@ -136,6 +144,7 @@ impl Case {
         self.check_selection(&q, &k, device, path.dtype())?;
         match self.scores {
             Scores::NotFinite => Ok("exact in finite lines, and whole in all".into()),
+            Scores::Outlier => Ok("exact".into()),
             _ => self.check_profile(&q, &k, device, path.dtype()),
         }
     }
@@ -179,6 +188,12 @@ impl Case {
                 (period..head.len()).for_each(|i| head[i] = head[i - period]);
             }
         }
+        if self.scores == Scores::Outlier {
+            for head in k.chunks_mut(key_rows * self.rank) {
+                let last = head.iter_mut().rev().take(self.rank);
+                last.for_each(|value| *value *= 1000.0);
+            }
+        }
         if self.scores == Scores::NotFinite {
             let rows = [0, self.rank, 2 * self.rank];
             for (at, value) in rows.into_iter().zip([f32::NAN, f32::INFINITY, -f32::NAN]) {
@@ -199,25 +214,35 @@ impl Case {
         )
     }
 
-    /// Each line's exact score of each unit, when each key row counts `weight(row)` times.
-    fn exact_scores(&self, q: &[f32], k: &[f32], weight: impl Fn(usize) -> f64) -> Vec<Vec<f64>> {
-        let mut lines = Vec::new();
-        for (q, k) in q.chunks(q.len() / HEADS).zip(k.chunks(k.len() / HEADS)) {
-            for proxies in q.chunks(self.proxies() * self.rank) {
-                let mut scores = vec![0.0; self.pattern.units(self.keys)];
-                for query in proxies.chunks(self.rank) {
-                    for (row, mass) in reference::softmax(query, k, &weight)
-                        .into_iter()
-                        .enumerate()
-                    {
-                        scores[row / self.rows_per_unit()] +=
-                            mass / (proxies.len() / self.rank) as f64;
-                    }
+    /// A line's exact score of each unit, when each key row counts `weight(row)` times.
+    fn exact_scores(
+        &self,
+        [q, k]: [&[f32]; 2],
+        line: usize,
+        weight: impl Fn(usize) -> f64,
+    ) -> Vec<f64> {
+        let [q, k] = [q, k].map(|x| x.chunks(x.len() / HEADS));
+        let lines = q.zip(k).flat_map(|(q, k)| {
+            let groups = q.chunks(self.proxies() * self.rank);
+            groups.map(move |proxies| (proxies, k))
+        });
+        let mut scores = vec![0.0; self.pattern.units(self.keys)];
+        for (proxies, k) in lines.skip(line).take(1) {
+            for query in proxies.chunks(self.rank) {
+                let masses = reference::softmax(query, k, &weight);
+                for (row, mass) in masses.into_iter().enumerate() {
+                    scores[row / self.rows_per_unit()] += mass / (proxies.len() / self.rank) as f64;
                 }
-                lines.push(scores);
             }
         }
-        lines
+        scores
+    }
+
+    /// Checks the selection alone.
+    pub fn check_top_k(&self, device: &Device, path: KernelPath) -> Verdict {
+        let [q, k] = self.rows().map(|rows| rounded(rows, path.dtype()));
+        self.check_selection(&q, &k, device, path.dtype())?;
+        Ok(format!("exact in {CHECKED_LINES} lines"))
     }
 
     fn check_selection(
@@ -244,16 +269,11 @@ impl Case {
             )
         })
         .map_err(|error| error.to_string())?;
-        let lines = self.exact_scores(q, k, |row| {
-            self.runs[1].min(self.keys - row * self.runs[1]) as f64
-        });
-        for (line, (chosen, scores)) in selection
-            .to_lists()
-            .map_err(|error| error.to_string())?
-            .iter()
-            .zip(&lines)
-            .enumerate()
-        {
+        let weight = |row| self.runs[1].min(self.keys - row * self.runs[1]) as f64;
+        let lines = selection.to_lists().map_err(|error| error.to_string())?;
+        let checked = lines.iter().enumerate().rev();
+        for (line, chosen) in checked.step_by(lines.len().div_ceil(CHECKED_LINES)) {
+            let scores = self.exact_scores([q, k], line, weight);
             let wanted = self
                 .pattern
                 .units_within(budgets[line * HEADS / lines.len()], self.keys);
@@ -308,10 +328,9 @@ impl Case {
         };
         let mass = attention_mass(&queries, &keys, self.proxies(), self.pattern.unit())
             .map_err(|error| error.to_string())?;
-        let error = largest_error(
-            &download(mass)?,
-            &by_key.exact_scores(q, k, |_| 1.0).concat(),
-        );
+        let lines = 0..HEADS * self.pattern.groups(self.queries);
+        let exact = lines.flat_map(|line| by_key.exact_scores([q, k], line, |_| 1.0));
+        let error = largest_error(&download(mass)?, &Vec::from_iter(exact));
         if error > ROUNDING {
             return Err(format!("the mass on a unit is off by {error:.1e}"));
         }

@@ -34,6 +34,7 @@ fn launch_all(device: &Device) {
     for (path, head_dim, group, unit) in [
         (fastest, 128, 128, Unit::Tile128),
         (fastest, 128, 128, Unit::Key),
+        (fastest, 128, 64, Unit::Key),
         (fastest, 128, 128, Unit::Tile64),
         (fastest, 64, 64, Unit::Tile64),
         (fastest, 96, 128, Unit::Tile128),

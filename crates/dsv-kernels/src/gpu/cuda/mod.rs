@@ -22,12 +22,23 @@ use dsv_compute::launch::{buffer, empty, launch, zeros};
 use super::inputs::{Inputs, KeyGradients, Upstream};
 use super::lists::Expanded;
 use fixed_point::QuerySums;
-use hopper::{hopper_backward, hopper_forward, hopper_key_gradient, hopper_query_gradient};
+use hopper::{
+    hopper_backward, hopper_forward, hopper_key_gradient, hopper_query_gradient, hopper_scatter,
+};
 use mma::{mma_forward, mma_key_gradient, mma_query_gradient};
 use pass::Launch;
 use plan::Pass;
 use results::KeyTargetsLaunch;
 pub use selection::{scores_on_tensor_cores, select_on_tensor_cores};
+
+/// Runs a pass on a Hopper kernel, which takes the `$arg`s after those that all of them do.
+macro_rules! on_hopper {
+    ($it:ident, $kernel:ident, $($arg:expr),*) => {{
+        let (cubes, units) = hopper::shape(&$it);
+        launch!($kernel, &$it.inputs.q.client, cubes, units, hopper::maps(&$it), hopper::queue(&$it),
+            $it.sources(), $it.work(), $($arg,)* $it.plan);
+    }};
+}
 
 /// Runs a pass on its plan's kernel. Both kernels take the same `$arg`s.
 macro_rules! run {
@@ -35,9 +46,7 @@ macro_rules! run {
         let it: Launch = $launch;
         let (client, plan) = (&it.inputs.q.client, it.plan);
         if it.jobs > 0 && plan.hopper {
-            let (cubes, units) = hopper::shape(&it);
-            launch!($hopper, client, cubes, units, hopper::maps(&it), hopper::queue(&it),
-                it.sources(), it.work(), $($arg,)* plan);
+            on_hopper!(it, $hopper, $($arg),*);
         } else if it.jobs > 0 {
             let cubes = CubeCount::new_2d(it.jobs as u32, plan.head_dim / plan.result_dim());
             launch!($mma, client, cubes, plan.consumers(), it.sources(), it.work(), $($arg,)* plan);
@@ -59,8 +68,10 @@ pub fn forward(inputs: &Inputs, output: &CubeTensor, log_sum_exp: &CubeTensor) {
 
 pub fn backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGradients {
     let problem = &inputs.problem;
-    if plan::fuses(problem) {
-        return fused_backward(inputs, upstream, dq);
+    match plan::fused_pass(problem) {
+        Some(Pass::KeyGradient) => return fused_backward(inputs, upstream, dq),
+        Some(_) => return scattering_backward(inputs, upstream, dq),
+        None => {}
     }
     let given = [&upstream.d_output, &upstream.output];
     let padded_queries = problem.queries.next_multiple_of(problem.pattern.group());
@@ -104,22 +115,19 @@ fn fused_backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyG
     let gradients = KeyGradients::new(inputs, |shape| empty(dq, shape, DType::BF16));
     let given = [&upstream.d_output, &upstream.output];
     let pass = Launch::new(Pass::KeyGradient, inputs, given, &lists);
-    let (cubes, units) = hopper::shape(&pass);
-    launch!(
-        hopper_backward,
-        &dq.client,
-        cubes,
-        units,
-        hopper::maps(&pass),
-        hopper::queue(&pass),
-        pass.sources(),
-        pass.work(),
-        buffer(&queries.statistics),
-        targets(&gradients),
-        buffer(&queries.sums),
-        pass.plan
-    );
+    let [statistics, sums] = [&queries.statistics, &queries.sums].map(buffer);
+    on_hopper!(pass, hopper_backward, statistics, targets(&gradients), sums);
     queries.finish(inputs, dq);
+    gradients
+}
+
+fn scattering_backward(inputs: &Inputs, upstream: &Upstream, dq: &CubeTensor) -> KeyGradients {
+    let lists = Expanded::by_group(inputs);
+    let gradients = KeyGradients::new(inputs, |shape| zeros(dq, shape, DType::F32));
+    let given = [&upstream.d_output, &upstream.output];
+    let pass = Launch::new(Pass::QueryGradient, inputs, given, &lists);
+    let [log_sum_exp, dq] = [&upstream.log_sum_exp, dq].map(buffer);
+    on_hopper!(pass, hopper_scatter, log_sum_exp, dq, targets(&gradients));
     gradients
 }
 

@@ -22,7 +22,8 @@ pub struct Plan {
     pub hopper: bool,
     /// Whether the selection is of single keys, which are gathered row by row.
     pub gathered: bool,
-    /// Whether a cube that holds keys also adds to dQ, so that the backward pass is one kernel.
+    /// Whether this is the whole backward pass: a cube that holds tiles of keys also adds to dQ, or
+    /// one that gathers keys also adds to dK and dV.
     pub fused: bool,
     pub head_dim: u32,
     pub rows: u32,
@@ -38,15 +39,18 @@ pub const PANEL_ROW: u32 = 128;
 /// Room for a Hopper kernel's barriers and job descriptions.
 const CONTROL_BYTES: u32 = 512;
 
-/// Buffers through which a fused kernel's consumers pass dS to each other.
+/// Buffers through which a fused kernel's consumers pass dS to each other, or P and dS.
 pub const SCORE_STAGES: u32 = 2;
 
-/// Whether the backward pass is one kernel. Its two consumers each take half of the keys, and then
-/// half of dQ's columns.
-pub fn fuses(problem: &Problem) -> bool {
-    problem.path == KernelPath::Hopper
-        && problem.pattern.unit() == Unit::Tile128
-        && problem.head_dim == 128
+/// The pass that is the whole backward pass, if one is. It needs two consumers, and the registers
+/// of each must hold half of a step's results.
+pub fn fused_pass(problem: &Problem) -> Option<Pass> {
+    let pass = match (problem.pattern.unit(), problem.pattern.group()) {
+        (Unit::Tile128, _) => Pass::KeyGradient,
+        (Unit::Key, 128) => Pass::QueryGradient,
+        _ => return None,
+    };
+    (problem.path == KernelPath::Hopper && problem.head_dim == 128).then_some(pass)
 }
 
 impl Plan {
@@ -60,9 +64,9 @@ impl Plan {
             problem.pattern.unit().keys() as u32
         };
         let hopper = problem.path == KernelPath::Hopper;
-        let fused = pass == Pass::KeyGradient && fuses(problem);
+        let fused = fused_pass(problem) == Some(pass);
         let (rows, columns, stages, held_stages) = match (hopper, pass) {
-            _ if fused => (tile, 64, 3, 1),
+            _ if fused => (128, 64, 3, 1),
             (true, Pass::Forward) => (group, tile, 3, 1),
             (true, Pass::QueryGradient) => (group, 64, 4, if head_dim == 64 { 2 } else { 1 }),
             (true, Pass::KeyGradient) => (tile, 64, if gathered { 2 } else { 3 }, 2),
@@ -88,6 +92,11 @@ impl Plan {
             plan.columns /= 2;
         }
         plan
+    }
+
+    /// Whether the cube adds to the dK and dV of the keys that it streams.
+    pub fn scatters(self) -> bool {
+        self.fused && self.gathered
     }
 
     /// Units that compute: a plane for each 16 rows.
@@ -140,12 +149,12 @@ impl Plan {
     }
 
     /// Bytes beside each step: a bias for each key, or the queries' statistics and then a byte for
-    /// each held row of the tail. A fused kernel adds the queries' place.
+    /// each held row of the tail. A fused kernel adds the queries' place, or that of each key.
     pub fn side_bytes(self) -> u32 {
         if self.pass == Pass::KeyGradient {
             self.statistics_bytes() + self.rows + if self.fused { 16 } else { 0 }
         } else {
-            4 * self.columns
+            self.columns * if self.fused { 8 } else { 4 }
         }
     }
 
@@ -170,9 +179,10 @@ impl Plan {
     }
 
     pub fn side_offset(self) -> u32 {
-        match self.fused {
-            true => self.outbox_offset() + 4 * self.columns * self.head_dim,
-            false => self.stream_offset(2),
+        match (self.fused, self.gathered) {
+            (true, false) => self.outbox_offset() + 4 * self.columns * self.head_dim,
+            (true, true) => self.outbox_offset(),
+            (false, _) => self.stream_offset(2),
         }
     }
 

@@ -107,6 +107,21 @@ pub struct KeyTargets {
 
 #[cube]
 impl KeyTargets {
+    /// The address of dK, or else of dV; of the means' if `tail`.
+    pub fn address(&self, of_keys: bool, tail: bool) -> u64 {
+        let keys = select(
+            tail,
+            global_address(&self.tail_dk),
+            global_address(&self.dk),
+        );
+        let values = select(
+            tail,
+            global_address(&self.tail_dv),
+            global_address(&self.dv),
+        );
+        select(of_keys, keys, values)
+    }
+
     /// Writes the job's rows from `column` on. Gathered keys belong to many jobs, so those add.
     pub fn store(
         &mut self,
@@ -118,16 +133,8 @@ impl KeyTargets {
         work: &Work,
         #[comptime] plan: Plan,
     ) {
-        let keys = select(
-            job.tail != 0,
-            global_address(&self.tail_dk),
-            global_address(&self.dk),
-        );
-        let values = select(
-            job.tail != 0,
-            global_address(&self.tail_dv),
-            global_address(&self.dv),
-        );
+        let keys = self.address(true, job.tail != 0);
+        let values = self.address(false, job.tail != 0);
         #[unroll]
         for half in 0..2usize {
             if plan.gathered {

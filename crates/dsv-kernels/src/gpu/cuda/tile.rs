@@ -153,7 +153,12 @@ impl Memory {
         self.tail_counts(step) + comptime!(self.plan.rows)
     }
 
-    /// dS of a step, with a row for each held key.
+    /// Within a step's side, the place of each gathered key among all heads'.
+    pub fn key_places(&self, step: u32) -> u32 {
+        self.side(step) + comptime!(4 * self.plan.columns)
+    }
+
+    /// A step's buffer for dS or P, with a row for each held row.
     pub fn scores(&self, step: u32) -> Tile {
         let (start, rows) = comptime!((self.plan.scores_offset(), self.plan.rows));
         Tile::at(

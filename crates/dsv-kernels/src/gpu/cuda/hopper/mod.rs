@@ -11,6 +11,7 @@ mod producer;
 mod product;
 mod ptx;
 mod queue;
+mod scatter;
 
 use cubecl::prelude::*;
 
@@ -20,6 +21,7 @@ pub use kernels::{hopper_forward, hopper_key_gradient, hopper_query_gradient};
 pub use maps::maps;
 use pipeline::WARPGROUP;
 pub use queue::queue;
+pub use scatter::hopper_scatter;
 
 /// The cubes of a launch, and the units of each.
 pub fn shape(launch: &Launch) -> (CubeCount, u32) {

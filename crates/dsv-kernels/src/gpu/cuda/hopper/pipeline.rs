@@ -105,7 +105,7 @@ pub struct Pipeline {
     /// One turn a step: K or Q with the step's side, and V or dO.
     pub first: Ring,
     pub second: Ring,
-    /// One turn a step of a fused kernel: dS.
+    /// One turn a step of a fused kernel: dS, or P and dS together.
     pub scores: Ring,
     /// 0 for the producer, then the consumers.
     warpgroup: u32,
@@ -124,7 +124,8 @@ impl Pipeline {
         let first = Ring::new(&memory, 1u32, plan.stages, loads, plan);
         let second = Ring::new(&memory, 2u32, plan.stages, loads, plan);
         let planes = comptime!(plan.consumers() / 32);
-        let scores = Ring::new(&memory, 3u32, SCORE_STAGES, planes, plan);
+        let stages = comptime!(if plan.scatters() { 1 } else { SCORE_STAGES });
+        let scores = Ring::new(&memory, 3u32, stages, planes, plan);
         fence_shared();
         sync_cube();
         // A shuffle tells the compiler that the value is the same in the whole plane.

@@ -137,6 +137,13 @@ fn stream_keys(
             plan,
         );
         if comptime!(which == 0) {
+            if comptime!(plan.scatters()) {
+                // Two lanes name each row.
+                if UNIT_POS % 8 < 4 {
+                    let listed = pipeline.memory.key_places(turn) + 4 * tile.own_row(4u32);
+                    store_shared::<u32>(listed, place);
+                }
+            }
             if step >= job.plain {
                 for column in range_stepped(UNIT_POS, plan.columns, comptime!(loaders(plan))) {
                     store_shared::<f32>(
@@ -231,7 +238,7 @@ pub fn produce(
                 Job::of_queries(index, work, plan)
             };
             load_held(pipeline, jobs, &job, maps, sources, work, plan);
-            queue.keep_pace(index, &job);
+            queue.keep_pace(index, &job, plan);
             for step in 0..job.steps {
                 if holds_keys {
                     let first = job.streamed_query(step, work, plan);

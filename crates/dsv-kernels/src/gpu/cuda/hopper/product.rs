@@ -89,7 +89,7 @@ pub fn add_product(#[comptime] sums: Registers, #[comptime] a: Registers, b: &Ti
     wgmma_commit();
 }
 
-/// `sums = aᵀ · b`, for two tiles of one panel each.
+/// `sums = aᵀ · b`, where `a` is one panel.
 #[cube]
 pub fn transposed_tile_product(#[comptime] sums: Registers, a: &Tile, b: &Tile) {
     wgmma_fence();

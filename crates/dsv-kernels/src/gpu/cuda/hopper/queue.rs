@@ -14,7 +14,7 @@ use crate::gpu::cuda::pass::Launch;
 use crate::gpu::cuda::plan::{Pass, Plan};
 use crate::gpu::cuda::ptx::shuffle;
 
-/// One head's K and V stay in the L2 cache up to about this size.
+/// One head's K and V, with any sums of dK and dV, stay in the L2 cache up to about this size.
 const CACHED_BYTES: usize = 32 << 20;
 
 const CLAIMED: usize = 0;
@@ -31,24 +31,25 @@ pub struct Queue {
 /// The counters and the pace of a new [`Queue`].
 pub fn queue(launch: &Launch) -> QueueLaunch {
     let problem = &launch.inputs.problem;
+    let bytes = if launch.plan.scatters() { 12 } else { 4 };
     let pace = match (launch.plan.pass, launch.plan.gathered) {
         // These jobs are a few microseconds long.
         (Pass::KeyGradient, true) => 2,
         // These differ in length, and waiting for the longest would cost more than it saves.
         (Pass::KeyGradient, false) => 0,
-        _ => u32::from(4 * problem.keys * problem.head_dim > CACHED_BYTES),
+        _ => u32::from(bytes * problem.keys * problem.head_dim > CACHED_BYTES),
     };
     QueueLaunch::new(buffer(&zeros(&launch.inputs.q, [4], DType::U32)), pace)
 }
 
 #[cube]
 impl Queue {
-    /// Waits, if it is time to, until every job of earlier waves is loaded. It gives up after about
-    /// a microsecond for every eight steps, so nothing hangs when some cubes are not running.
-    pub fn keep_pace(&self, index: u32, job: &Job) {
+    /// Waits, if it is time to, until every job of earlier waves is loaded. It gives up after a
+    /// small part of a job's time, so nothing hangs when some cubes are not running.
+    pub fn keep_pace(&self, index: u32, job: &Job, #[comptime] plan: Plan) {
         let wave = index / CUBE_COUNT_X;
         if self.pace != 0 && wave % max(self.pace, 1u32) == 0 {
-            for _ in 0..job.steps / 8 + 32 {
+            for _ in 0..job.steps / comptime!(if plan.scatters() { 2u32 } else { 8u32 }) + 32 {
                 if self.counters[LOADED].load() >= wave * CUBE_COUNT_X {
                     break;
                 }

@@ -12,8 +12,9 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, buffer, empty, launch, multiprocessors};
+use dsv_compute::ptx::prefetch;
 
-use super::ptx::{count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
+use super::ptx::{Words, count_in_shared, load_shared_word, reserve_shared, shuffle, store_shared};
 use super::tile::{lane, plane};
 use crate::gpu::quota::{Quota, upload_quota};
 use crate::gpu::top_k::first_ties;
@@ -28,6 +29,9 @@ const HISTOGRAM_STRIDE: u32 = DIGITS + 1;
 
 /// The most scores that are stored at a time: 1.25 GiB of them.
 const MOST_STORED: usize = 5 << 26;
+
+/// A plane asks for stored scores so many of its words before it reads them.
+const AHEAD: u32 = 3;
 
 pub fn select_on_tensor_cores(
     queries: CubeTensor,
@@ -50,7 +54,7 @@ pub fn select_on_tensor_cores(
         false => MOST_STORED / each / wave * wave,
     };
     let stores = fitting > 0;
-    let stored = empty(keys, [(fitting * each).max(1)], DType::U32);
+    let stored = empty(keys, [(fitting * each).max(4)], DType::U32);
     let at_once = if stores { fitting } else { cubes };
     for first in (0..cubes).step_by(at_once) {
         launch!(
@@ -131,7 +135,7 @@ fn select_eight_lines(
     bits: &mut [u32],
     tied: &mut [u32],
     required: &mut [u32],
-    stored: &mut [u32],
+    stored: &mut [Words],
     words: u32,
     #[comptime] any_required: bool,
     #[comptime] stores: bool,
@@ -180,19 +184,33 @@ fn select_eight_lines(
                 let word = first + LINES * remaining.trailing_zeros();
                 remaining &= remaining - 1;
                 let mut scores = Array::<u32>::new(8usize);
-                let own = (CUBE_POS_X * words + word) as usize * 256 + lane() as usize;
+                let own = (CUBE_POS_X * words + word) as usize * 64 + lane() as usize;
                 if stores.runtime() && pass > 0 {
                     #[unroll]
-                    for i in 0..8usize {
-                        scores[i] = stored[own + 32 * i];
+                    for half in 0..2usize {
+                        let four = stored[own + 32 * half];
+                        if counting && word + AHEAD * LINES < words {
+                            let ahead = comptime!((64 * AHEAD * LINES) as usize);
+                            prefetch(&*stored, own + 32 * half + ahead, 16usize);
+                        }
+                        #[unroll]
+                        for i in 0..4usize {
+                            scores[4 * half + i] = four.extract(i);
+                        }
                     }
                 } else {
                     let fresh = rows.scores(word, &proxies, &exponents);
                     #[unroll]
-                    for i in 0..8usize {
-                        scores[i] = min(u32::reinterpret(fresh[i]), HIGHEST_SCORE);
+                    for half in 0..2usize {
+                        let mut four = Words::empty();
+                        #[unroll]
+                        for i in 0..4usize {
+                            let score = min(u32::reinterpret(fresh[4 * half + i]), HIGHEST_SCORE);
+                            scores[4 * half + i] = score;
+                            four.insert(i, score);
+                        }
                         if stores {
-                            stored[own + 32 * i] = scores[i];
+                            stored[own + 32 * half] = four;
                         }
                     }
                 }

@@ -23,6 +23,9 @@ pub const REQUIRED_SCORE: u32 = (1 << (3 * DIGIT_BITS)) - 1;
 
 pub const HIGHEST_SCORE: u32 = REQUIRED_SCORE - 1;
 
+/// A softmax's denominator that is larger than this, about 2^100, counts as overflowed.
+const LARGEST_SUM: f32 = 1.0e30;
+
 /// Four of the 16 values in a *chunk* of a row. Products do not care in which order the columns come.
 type Quarter = Vector<u32, Const<2>>;
 
@@ -194,36 +197,70 @@ impl Rows {
         }
     }
 
+    /// Lifts `highest` to the logits of `keys`, and shrinks the `sums` that are taken from it.
+    fn raise(
+        &self,
+        keys: &Keys,
+        proxies: &Proxies,
+        highest: &mut Array<f32>,
+        sums: &mut Array<f32>,
+    ) {
+        #[unroll(self.chunks == 1)]
+        for proxy in 0..self.proxies {
+            let logits = keys.logits(proxies, proxy);
+            #[unroll]
+            for side in 0..2usize {
+                let state = 2 * proxy + side;
+                let largest = max(
+                    max(logits[side], logits[side + 2]),
+                    max(logits[side + 4], logits[side + 6]),
+                );
+                let top = max(highest[state], largest * self.rate);
+                sums[state] *= exp2(highest[state] - top);
+                highest[state] = top;
+            }
+        }
+    }
+
     /// For each proxy and side, the log of the softmax's denominator times the line's proxies; huge
     /// for a proxy that does not exist. The whole cube calls this together.
     pub fn exponents(&self, proxies: &Proxies) -> Array<f32> {
         let count = comptime!(2 * self.proxies);
         let mut highest = filled(f32::new(LOWEST), count);
         let mut sums = filled(0.0f32, count);
-        for word in range_stepped(plane(), self.units.div_ceil(32), LINES) {
-            for part in 0..self.rows_per_unit {
-                let keys = self.load_keys(word, part);
-                // Unrolled, wide rows would take seconds to compile.
-                #[unroll(self.chunks == 1)]
-                for proxy in 0..self.proxies {
-                    let logits = keys.logits(proxies, proxy);
-                    #[unroll]
-                    for side in 0..2usize {
-                        let state = 2 * proxy + side;
-                        let largest = max(
-                            max(logits[side], logits[side + 2]),
-                            max(logits[side + 4], logits[side + 6]),
-                        );
-                        let top = max(highest[state], largest * self.rate);
-                        sums[state] *= exp2(highest[state] - top);
-                        highest[state] = top;
+        // Sums start from the highest of a lane's first logits, which f32 lets later ones exceed by
+        // a factor of 2^100. Only a plane whose sums overflow goes again, and follows the highest.
+        for attempt in 0..2u32 {
+            for word in range_stepped(plane(), self.units.div_ceil(32), LINES) {
+                for part in 0..self.rows_per_unit {
+                    let keys = self.load_keys(word, part);
+                    if attempt == 1 || word + part == plane() {
+                        self.raise(&keys, proxies, &mut highest, &mut sums);
+                    }
+                    // Unrolled, wide rows would take seconds to compile.
+                    #[unroll(self.chunks == 1)]
+                    for proxy in 0..self.proxies {
+                        let logits = keys.logits(proxies, proxy);
                         #[unroll]
-                        for i in 0..4usize {
-                            sums[state] +=
-                                keys.weights[i] * exp2(fma(logits[2 * i + side], self.rate, -top));
+                        for i in 0..8usize {
+                            let state = 2 * proxy + i % 2;
+                            let weight = exp2(fma(logits[i], self.rate, -highest[state]));
+                            sums[state] = fma(weight, keys.weights[i / 2], sums[state]);
                         }
                     }
                 }
+            }
+            let mut total = 0.0f32;
+            #[unroll(self.chunks == 1)]
+            for state in 0..count {
+                total += sums[state];
+            }
+            if attempt == 1 || plane_all(total < f32::new(LARGEST_SUM)) {
+                break;
+            }
+            #[unroll(self.chunks == 1)]
+            for state in 0..count {
+                sums[state] = 0.0;
             }
         }
 
