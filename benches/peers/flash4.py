@@ -1,4 +1,5 @@
 """Sparse attention as a PyTorch user can assemble it: pooled Q·K, top-k tiles, FlashAttention-4.
+At density 1 it is that library's dense attention.
 
 Tensors are [batch, tokens, heads, head_dim]. The two passes are custom operations, because a graph
 break inside Wan's block gives an invalid gradient under torch.compile.
@@ -38,8 +39,16 @@ def pooled(x: Tensor) -> Tensor:
     return means.transpose(1, 2)
 
 
+def choose(q: Tensor, k: Tensor, density: float) -> Tensor:
+    scores = pooled(q) @ pooled(k).mT
+    best = scores.topk(max(1, round(density * scores.shape[-1])), sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True).contiguous()
+
+
 def lists(chosen: Tensor) -> Any:
-    """Every tile is listed as a whole one, which is the kernels' fastest case."""
+    """Every tile is listed as a whole one, which is the kernels' fastest case. No tiles mean dense attention."""
+    if not chosen.numel():
+        return None
     counts = chosen.sum(-1, dtype=torch.int32)
     order = chosen.contiguous().byte().argsort(dim=-1, descending=True, stable=True).int()
     return BlockSparseTensorsTorch(torch.zeros_like(counts), torch.zeros_like(order), counts, order, block_size=(TILE, TILE))
@@ -49,9 +58,7 @@ def lists(chosen: Tensor) -> Any:
 def forward(q: Tensor, k: Tensor, v: Tensor, density: float) -> tuple[Tensor, Tensor, Tensor]:
     if Saved.recomputing and Saved.results:
         return Saved.results.pop()
-    scores = pooled(q) @ pooled(k).mT
-    best = scores.topk(max(1, round(density * scores.shape[-1])), sorted=False).indices
-    chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True).contiguous()
+    chosen = choose(q, k, density) if density < 1 else q.new_empty(q.shape[0], q.shape[2], 0, 0, dtype=torch.bool)
     output, log_sum_exp = _flash_attn_fwd(q, k, v, block_sparse_tensors=lists(chosen), return_lse=True)[:2]
     if not Saved.recomputing and len(Saved.results) < Saved.wanted:
         Saved.results.append((output.detach(), log_sum_exp.detach(), chosen.detach()))
@@ -67,7 +74,8 @@ def backward(q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sum_exp: Tenso
 @forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, density: float) -> Results:
     batch, tokens, heads, _ = q.shape
-    chosen = q.new_empty(batch, heads, tiles_of(tokens), tiles_of(tokens), dtype=torch.bool)
+    tiles = tiles_of(tokens) if density < 1 else 0
+    chosen = q.new_empty(batch, heads, tiles, tiles, dtype=torch.bool)
     return q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=torch.float32), chosen
 
 
@@ -83,11 +91,11 @@ def sparse_attention(q: Tensor, k: Tensor, v: Tensor, density: float) -> Tensor:
 
 
 def use_in_wan(density: float) -> None:
-    """Makes diffusers' Wan attend sparsely to the video. Attention to the caption stays dense."""
+    """Makes diffusers' Wan attend to the video in this way. Attention to the caption stays PyTorch's."""
     from diffusers.models.transformers import transformer_wan
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
-        if q.shape == k.shape and density < 1:
+        if q.shape == k.shape:
             return sparse_attention(q, k, v, density)
         return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 

@@ -1,9 +1,10 @@
-"""Times the step of a LoRA with diffusers and peft: frozen weights in bf16, and cuDNN's dense attention.
+"""Times the step of a LoRA with diffusers and peft: frozen weights in bf16, and dense attention.
 
 As many blocks keep their graph as the card's free memory allows. It prints one line of JSON.
 """
 
 import argparse
+import importlib
 import json
 import time
 
@@ -23,6 +24,7 @@ def main() -> None:
     for flag, kind in [("size", str), ("rank", int), ("steps", int), ("device", str)]:
         parser.add_argument(f"--{flag}", type=kind, required=True)
     parser.add_argument("--compile", action="store_true", help="the blocks, with torch.compile")
+    parser.add_argument("--flash4", action="store_true", help="in place of cuDNN, keeping its outputs if they all fit")
     args = parser.parse_args()
     frames, height, width = map(int, args.size.split("x"))
     allowed = USABLE * torch.cuda.mem_get_info()[0] if args.device == "cuda" else 0
@@ -37,6 +39,9 @@ def main() -> None:
         if hasattr(layer, "cast_input_dtype_enabled"):
             layer.cast_input_dtype_enabled = False
     optimizer = torch.optim.AdamW(adapters, 1e-4, fused=True)
+    flash4 = importlib.import_module("flash4") if args.flash4 else None
+    if flash4:
+        flash4.use_in_wan(1.0)
     if args.compile:
         model.compile_repeated_blocks(dynamic=False)
     with torch.device(args.device):
@@ -44,7 +49,8 @@ def main() -> None:
         inputs = latent.bfloat16(), torch.tensor([500.0]), torch.randn(1, 512, model.config.text_dim).bfloat16()
 
     model.enable_gradient_checkpointing()
-    recompute, kept, graph_bytes = model._gradient_checkpointing_func, 1, 0
+    recompute = model._gradient_checkpointing_func
+    kept, saved, graph_bytes = 1, 0, 0
 
     def run_block(block: torch.nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
         nonlocal graph_bytes
@@ -58,8 +64,12 @@ def main() -> None:
     def step() -> float:
         start = time.perf_counter()
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            if flash4:
+                flash4.Saved.wanted, flash4.Saved.recomputing = saved, False
             with torch.autocast(args.device, torch.bfloat16):
                 loss = (model(*inputs).sample.float() - latent).square().mean()
+            if flash4:
+                flash4.Saved.recomputing = True
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -71,8 +81,12 @@ def main() -> None:
     if allowed:
         # The first step's peak lacks the optimiser's two moments.
         peak = torch.cuda.max_memory_allocated() + 8 * sum(parameter.numel() for parameter in adapters)
-        kept = min(len(model.blocks), 1 + max(0, int((allowed - peak) / graph_bytes)))
-    print(json.dumps({"seconds": sum(step() for _ in range(args.steps)) / args.steps, "kept": kept}))
+        layers, room = len(model.blocks), allowed - peak
+        output_bytes = 2 * latent[0, 0].numel() // 4 * model.config.num_attention_heads * model.config.attention_head_dim
+        saves = flash4 is not None and room >= layers * output_bytes
+        kept = min(layers, 1 + max(0, int((room - saves * layers * output_bytes) / graph_bytes)))
+        saved = saves * (layers - kept)
+    print(json.dumps({"seconds": min(step() for _ in range(args.steps)), "kept": kept, "saved": saved}))
 
 
 if __name__ == "__main__":

@@ -59,6 +59,9 @@ struct Arguments {
     /// The peers to time; with no value, none.
     #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cudnn,flash2,flex,flash4,diffusers")]
     peers: Vec<Peer>,
+    /// Gives the models of whole steps so many blocks: few enough, say, that the card keeps every graph.
+    #[arg(long)]
+    blocks: Option<usize>,
     /// The Python that has PyTorch and diffusers.
     #[arg(long, default_value = "python3")]
     python: PathBuf,
@@ -101,7 +104,7 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return timeline::assist();
     }
     let mut kernels = attention::cases(&arguments.suite);
-    let mut steps = step::cases();
+    let mut steps = step::cases(arguments.blocks);
     kernels.retain(|case| arguments.wants(case));
     steps.retain(|case| arguments.suite.contains(&Suite::Step) && arguments.wants(case));
     let [predictors, timeline] =

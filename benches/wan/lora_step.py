@@ -1,9 +1,10 @@
-"""Times the step of a LoRA on a small card: `dsv train --lora`, and diffusers with peft and cuDNN's dense attention.
+"""Times the step of a LoRA on a small card: `dsv train --lora`, and diffusers with peft and dense attention.
 
     python benches/wan/lora_step.py /tmp/wan 2>log
 
 The script takes all of the card but `--memory`. `dsv` runs as its plan says, and `resident` and `streamed`
 with none and with all of the frozen blocks on the host. Each goes from encoding a clip to its last sample.
+`diffusers` and `compiled` attend with cuDNN, and `flash4` is compiled too.
 """
 
 import argparse
@@ -15,7 +16,13 @@ from pathlib import Path
 
 from watch import PEERS, Card, print_head, print_row
 
-SIDES = ["dsv", "resident", "streamed", "diffusers", "compiled"]
+OWN = {
+    "dsv": [],
+    "resident": ["train.keep_blocks=1", "train.stream_blocks=0"],
+    "streamed": ["train.keep_blocks=1", "train.stream_blocks=1000"],
+}
+PEER_FLAGS = {"diffusers": [], "compiled": ["--compile"], "flash4": ["--compile", "--flash4"]}
+SIDES = [*OWN, *PEER_FLAGS]
 # What a process holds of the card before its first tensor.
 CONTEXT_GIB = 0.5
 # One dense step, and one sparse step that compiles its kernels.
@@ -27,14 +34,12 @@ SETTINGS = [
     "sample.at_start=false",
     "sample.every=0",
     "sample.steps=1",
-    "train.keep_blocks=1",
 ]
 
 
 def measure_dsv(card: Card, args: argparse.Namespace, side: str, folder: Path) -> None:
-    streamed = {"dsv": [], "resident": ["train.stream_blocks=0"], "streamed": ["train.stream_blocks=1000"]}[side]
     job = ["--model", args.pipeline, "--size", args.size, "--lora", str(args.rank), "--density", str(args.density)]
-    job += [word for setting in SETTINGS + streamed + args.set for word in ("--set", setting)]
+    job += [word for setting in SETTINGS + OWN[side] + args.set for word in ("--set", setting)]
     plan = json.loads(subprocess.check_output([args.dsv, "plan", *job, "--memory", str(args.memory - CONTEXT_GIB), "--json"]))
     metrics = folder / side / "metrics.jsonl"
     job += ["--limit", "1", "--steps", str(UNTIMED_STEPS + args.steps), "--dense-steps", "1", "--device", args.device]
@@ -52,11 +57,11 @@ def measure_dsv(card: Card, args: argparse.Namespace, side: str, folder: Path) -
 
 def measure_peer(card: Card, args: argparse.Namespace, side: str) -> None:
     job = [args.pipeline, "--size", args.size, "--rank", args.rank, "--steps", args.steps, "--device", args.device]
-    run = card.run([sys.executable, PEERS / "wan_lora.py", *job, *(["--compile"] if side == "compiled" else [])])
+    run = card.run([sys.executable, PEERS / "wan_lora.py", *job, *PEER_FLAGS[side]])
     if run is None:
         return print_row(side, "failed")
     found = json.loads(next(line for line in run.log.splitlines() if line.startswith('{"seconds"')))
-    print_row(side, found["seconds"], "1", run.peak(), run.peak(), "", f"{found['kept']} kept", run.seconds)
+    print_row(side, found["seconds"], "1", run.peak(), run.peak(), "", f"{found['kept']} kept, {found['saved']} saved", run.seconds)
 
 
 def main() -> None:
@@ -80,7 +85,7 @@ def main() -> None:
     print_head("Side", "Step, s", "Density", "Peak, GiB", "Peak in steps", "Plan and context", "Blocks", "Process, s")
     with tempfile.TemporaryDirectory() as folder:
         for side in dict.fromkeys(args.sides or (["dsv"] if args.large else SIDES)):
-            if side in ("diffusers", "compiled"):
+            if side in PEER_FLAGS:
                 measure_peer(card, args, side)
             else:
                 measure_dsv(card, args, side, Path(folder))

@@ -34,6 +34,9 @@ pub struct Case {
     pub preset: Preset,
     pub frames: usize,
     pub density: f32,
+    /// In place of the preset's number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<usize>,
 }
 
 impl Case {
@@ -43,7 +46,9 @@ impl Case {
     }
 
     pub fn dit(&self) -> DitConfig {
-        DitConfig::new(self.preset, CHANNELS, TEXT[1])
+        let mut dit = DitConfig::new(self.preset, CHANNELS, TEXT[1]);
+        dit.layers = self.blocks.unwrap_or(dit.layers);
+        dit
     }
 }
 
@@ -55,7 +60,7 @@ impl fmt::Display for Case {
     }
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn cases(blocks: Option<usize>) -> Vec<Case> {
     let rows = [
         (Kind::Default, Preset::Wan1_3B, 32, 0.12),
         (Kind::Sparse, Preset::Wan1_3B, 128, 0.1),
@@ -71,6 +76,7 @@ pub fn cases() -> Vec<Case> {
         preset,
         frames,
         density,
+        blocks,
     };
     rows.map(case).into()
 }

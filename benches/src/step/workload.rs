@@ -116,6 +116,7 @@ fn train(case: &Case, folder: &Path, mut clock: Clock) -> anyhow::Result<()> {
     let side = CODEC_FACTOR * SIDE;
     settings.set("out", folder.join("run"))?;
     settings.set("model.preset", case.preset)?;
+    settings.set("model.layers", case.dit().layers)?;
     settings.set("data.cache", folder.join("cache"))?;
     settings.set("data.size", format!("{}x{side}x{side}", case.frames))?;
     settings.set("data.subset.limit", 2)?;
