@@ -15,6 +15,20 @@ use crate::check::check;
 use crate::console::Console;
 use crate::signals::Signals;
 
+impl Command {
+    /// Whether it may compile more than the kernel that probes a device.
+    pub fn compiles_kernels(&self) -> bool {
+        !matches!(
+            self,
+            Self::Check { .. }
+                | Self::Config { .. }
+                | Self::Report { .. }
+                | Self::Completions { .. }
+                | Self::Plan { .. }
+        )
+    }
+}
+
 pub fn run(command: Command, level: LevelFilter) -> Result<ExitCode> {
     let ranks = &start_ranks(&command)?;
     let mut console = Console::new(level);

@@ -35,7 +35,9 @@ fn main() -> ExitCode {
     let level = cli.log_level();
     logging::install(level);
     out_of_memory::install();
-    kernel_cache::install();
+    if cli.command.compiles_kernels() {
+        kernel_cache::install();
+    }
     commands::run(cli.command, level).unwrap_or_else(|error| fail(&error))
 }
 
