@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use dsv_attention::SparseAttention;
 use dsv_planner::{BlockPlan, Demand, Kind, Placement};
 
-use crate::attention::{Lists, SpGroup, attend, check, grain, pack, unpack};
+use crate::attention::{SpGroup, attend, check, grain, pack, read_unions, unpack};
 use crate::context::load;
 use crate::planning::Orders;
 use crate::{Context, Error};
@@ -103,7 +103,7 @@ impl Split<'_> {
         let Some(selection) = attention.select_on(block, &heads, [q, k], &self.sp_group)? else {
             return Ok(());
         };
-        let unions = Lists::read(&selection, q, group)?.unions(placement.tokens());
+        let unions = read_unions(&selection, group)?;
         let lines = unions.len();
         let units = unions[0].len();
         let mut masks = vec![Vec::new(); group.ranks()];

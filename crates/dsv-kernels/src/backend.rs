@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 
 #[cfg(feature = "fusion")]
 use crate::fusion as outputs;
-use crate::problem::{Problem, Quota, Scoring};
+use crate::problem::{Part, Problem, Quota, Scoring};
 
 #[backend_extension(Cube, Flex, Fusion: cfg(feature = "fusion"))]
 #[diagnostic::on_unimplemented(
@@ -52,6 +52,14 @@ pub(crate) trait Kernels: Backend {
         words: usize,
         scoring: Scoring,
     ) -> IntTensor<Self>;
+
+    /// A bitmap of its own for a `part` of `bits`.
+    #[fusion(meta = |_bits, part| outputs::words(part.lines * part.words[1]))]
+    fn part_of(bits: IntTensor<Self>, part: Part) -> IntTensor<Self>;
+
+    /// One line of `words` for each of the `heads`: the union of its lines.
+    #[fusion(meta = |_bits, heads, words| outputs::words(*heads * *words))]
+    fn unions(bits: IntTensor<Self>, heads: usize, words: usize) -> IntTensor<Self>;
 
     /// Every line's scores, flat.
     #[fusion(meta = |_queries, _keys, scoring| outputs::floats(scoring, scoring.units()))]

@@ -22,6 +22,10 @@ pub fn bitmap(scoring: &Scoring, words: usize) -> TensorSpec {
     flat(scoring, words, DType::I32)
 }
 
+pub fn words(len: usize) -> TensorSpec {
+    TensorSpec::new([len].into(), DType::I32)
+}
+
 pub fn floats(scoring: &Scoring, per_line: usize) -> TensorSpec {
     flat(scoring, per_line, DType::F32)
 }

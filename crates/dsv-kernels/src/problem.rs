@@ -5,7 +5,7 @@ use crate::{KernelPath, Pattern};
 /// The widest head, or low-rank row, that the kernels take.
 pub(crate) const HEAD_DIM_LIMIT: u64 = 256;
 
-/// What the host knows of a selection without reading it back.
+/// What the host knows of a selection without reading it back. For a part of one, they are bounds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Totals {
     /// Units selected, over all groups.
@@ -58,6 +58,21 @@ pub(crate) struct Quota {
     /// For each line of a head, `each` units that rank above all others, the first highest.
     pub required: Vec<u32>,
     pub each: usize,
+}
+
+/// Some heads and some units of a bitmap.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    /// A batch item's lines, the first that is kept, and how many are.
+    pub item_lines: usize,
+    pub first_line: usize,
+    pub kept_lines: usize,
+    /// Lines in the result.
+    pub lines: usize,
+    /// Words in a line of the bitmap, and in one of the result.
+    pub words: [usize; 2],
+    /// For each unit of the result, that of the bitmap.
+    pub units: Vec<u32>,
 }
 
 impl Scoring {

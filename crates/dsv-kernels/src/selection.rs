@@ -1,9 +1,13 @@
 //! Which keys each group of queries attends to.
 
+use std::ops::Range;
+
+use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use dsv_compute::INDEX_LIMIT;
 
-use crate::problem::Totals;
+use crate::backend::Kernels;
+use crate::problem::{Part, Totals};
 use crate::{Density, Error, Pattern};
 
 /// For each batch item, head and query group, the units of keys that it attends to. It is held on
@@ -60,12 +64,65 @@ impl Selection {
     /// Reads the selection back: each group's units in ascending order, by batch item, then head,
     /// then group.
     pub fn to_lists(&self) -> Result<Vec<Vec<usize>>, Error> {
-        let words: Vec<i32> = self
-            .bits
-            .try_to_vec_as()
-            .map_err(|error| Error::Device(error.to_string()))?;
+        let words = read(&self.bits)?;
         let lines = words.chunks(self.pattern.words(self.sizes[3]));
         Ok(lines.map(|line| set_bits(line).collect()).collect())
+    }
+
+    /// What some `heads` selected among a shorter sequence of `keys`, whose units are these
+    /// distinct `units` of the whole. Nothing is read back, so the result's [`density`](Self::density) is a bound.
+    pub fn part(&self, heads: Range<usize>, units: &[usize], keys: usize) -> Result<Self, Error> {
+        let (pattern, [batch, all_heads, queries, all_keys]) = (self.pattern, self.sizes);
+        let sizes = [batch, heads.len(), queries, keys];
+        let words = pattern.words(keys);
+        let lines = bitmap_words(pattern, sizes)? / words;
+        let mut free = vec![true; pattern.units(all_keys)];
+        let distinct = units
+            .iter()
+            .all(|&unit| free.get_mut(unit).is_some_and(std::mem::take));
+        if heads.end > all_heads || units.len() != pattern.units(keys) || !distinct {
+            return Err(Error::Shape(format!(
+                "heads {heads:?} and {} units of {keys} keys are no part of a selection for {:?}",
+                units.len(),
+                self.sizes
+            )));
+        }
+        let groups = pattern.groups(queries);
+        let part = Part {
+            item_lines: all_heads * groups,
+            first_line: heads.start * groups,
+            kept_lines: heads.len() * groups,
+            lines,
+            words: [pattern.words(all_keys), words],
+            units: units.iter().map(|&unit| unit as u32).collect(),
+        };
+        let widest = self.totals.widest.min(units.len());
+        let entries = self.totals.entries.min(lines * widest);
+        let bits = <Dispatch as Kernels>::part_of(self.bits.clone().into_dispatch(), part);
+        Ok(Self {
+            bits: Tensor::from_dispatch(bits),
+            pattern,
+            sizes,
+            totals: Totals { entries, widest },
+        })
+    }
+
+    /// For each head of each batch item, whether any group selected each unit. Only that is read back.
+    pub fn unions(&self) -> Result<Vec<Vec<bool>>, Error> {
+        let [batch, heads, _, keys] = self.sizes;
+        let words = self.pattern.words(keys);
+        let bits = self.bits.clone().into_dispatch();
+        let unions = <Dispatch as Kernels>::unions(bits, batch * heads, words);
+        let flags = |line: &[i32]| {
+            let units = 0..self.pattern.units(keys);
+            units
+                .map(|at| line[at / 32] >> (at % 32) & 1 == 1)
+                .collect()
+        };
+        Ok(read(&Tensor::from_dispatch(unions))?
+            .chunks(words)
+            .map(flags)
+            .collect())
     }
 
     /// The selection's grain.
@@ -81,6 +138,11 @@ impl Selection {
             (self.totals.entries as f64 / all as f64) as f32 + self.pattern.tail_density(),
         )
     }
+}
+
+fn read(bits: &Tensor<1, Int>) -> Result<Vec<i32>, Error> {
+    bits.try_to_vec_as()
+        .map_err(|error| Error::Device(error.to_string()))
 }
 
 /// The length of the bitmap for `[batch, heads, queries, keys]`, if the kernels can index it.

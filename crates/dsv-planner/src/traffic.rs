@@ -136,6 +136,9 @@ pub struct Passes {
     pub backward: Traffic,
     /// The exchanges that carry them: forward, and backward.
     pub exchanges: [u64; 2],
+    /// The times that the host waits for its device in the forward pass, on a transport that the device
+    /// orders. It never waits in the backward pass.
+    pub host_waits: u64,
 }
 
 /// Keys that share one low-rank row.
@@ -179,8 +182,10 @@ pub fn predict_traffic(
         let of_heads = 2 * usize::from(strategy.head_ranks > 1);
         let exchanges =
             of_keys.map(|it| (of_heads + it * usize::from(parts > 1 && heads > 0)) as u64);
+        let routes = strategy.routing == Routing::Direct && demand.is_some();
         Passes {
             exchanges,
+            host_waits: u64::from(routes && parts > 1 && heads > 0),
             ..Passes::default()
         }
     };

@@ -10,9 +10,9 @@ use dsv_kernels::Occupancy::BesideTransfers;
 use dsv_kernels::{Attended, Selection};
 use dsv_planner::Kind;
 
-use super::partial::{attend_part, merge, of_heads, part_gradients};
+use super::partial::{among, attend_part, merge, of_heads, part_gradients};
 use super::route::{Parcel, Route};
-use super::{Lists, Pass, SpGroup, pack, unpack};
+use super::{Pass, SpGroup, pack, read_unions, unpack};
 use crate::Error;
 use crate::group::{Incoming, Parts};
 use crate::tensors::{Form, divide};
@@ -44,13 +44,10 @@ pub(super) fn attend(
 ) -> Result<Pass, Error> {
     let peers = Peers::new(sp_group, &q);
     let keys = Tensor::cat(vec![k, v], 3);
-    let lists = selection
-        .map(|it| Lists::read(&it, &q, &peers.sp_group.group))
-        .transpose()?;
-    let mut chunks = peers.chunks(lists.as_ref(), keys.dims(), chunks)?;
+    let mut chunks = peers.chunks(selection.as_ref(), keys.dims(), chunks)?;
     let own = [peers.sp_group.group.rank()];
     let all = 0..q.dims()[1];
-    let local = lists.map(|lists| lists.among(all, &peers.sp_group.placement, &own));
+    let local = selection.map(|it| among(&it, all, &peers.sp_group.placement, &own));
     let local = local.transpose()?;
 
     let mut arriving = Vec::new();
@@ -169,12 +166,12 @@ impl Peers {
 
     /// For each peer, what this rank wants of it and what it wants of this rank: a flag for each
     /// of the owner's units, in each line.
-    fn swap_demands(&self, lists: &Lists) -> Result<Vec<[Vec<bool>; 2]>, Error> {
+    fn swap_demands(&self, selection: &Selection) -> Result<Vec<[Vec<bool>; 2]>, Error> {
         let SpGroup {
             group, placement, ..
         } = &self.sp_group;
-        let unions = lists.unions(placement.tokens());
-        let unit = lists.pattern.unit().keys();
+        let unions = read_unions(selection, group)?;
+        let unit = selection.pattern().unit().keys();
         let of_owner = |owner: usize| -> Vec<bool> {
             let held = placement.held(owner, unit);
             let lines = unions.iter();
@@ -197,11 +194,11 @@ impl Peers {
     /// Cuts the heads of this rank's keys into at most `count` chunks, and routes each.
     fn chunks(
         &self,
-        lists: Option<&Lists>,
+        selection: Option<&Selection>,
         [batch, all_heads, own, width]: [usize; 4],
         count: usize,
     ) -> Result<Vec<Chunk>, Error> {
-        let demands = lists.map(|lists| self.swap_demands(lists)).transpose()?;
+        let demands = selection.map(|it| self.swap_demands(it)).transpose()?;
         let placement = &self.sp_group.placement;
         let count = count.min(all_heads);
         let chunk = |index: usize| {
@@ -210,18 +207,18 @@ impl Peers {
             let route = |at: usize, side: usize| {
                 let tokens = [placement.count(self.ranks[at]), own][side];
                 let shape = [batch, heads.len(), tokens, width];
-                let Some((lists, demands)) = lists.zip(demands.as_ref()) else {
+                let Some((pattern, demands)) =
+                    selection.map(Selection::pattern).zip(demands.as_ref())
+                else {
                     return Route::whole(shape);
                 };
-                let lines = demands[at][side]
-                    .chunks(lists.pattern.units(tokens))
-                    .enumerate();
+                let lines = demands[at][side].chunks(pattern.units(tokens)).enumerate();
                 let lines = lines.filter(|(line, _)| heads.contains(&(line % all_heads)));
                 let wanted: Vec<_> = lines.map(|(_, flags)| flags).collect();
-                Route::new(shape, &wanted, lists.pattern, &self.form.device)
+                Route::new(shape, &wanted, pattern, &self.form.device)
             };
             let routes = |side| (0..self.ranks.len()).map(|at| route(at, side)).collect();
-            let selection = lists.map(|it| it.among(heads.clone(), placement, &self.ranks));
+            let selection = selection.map(|it| among(it, heads.clone(), placement, &self.ranks));
             Ok(Chunk {
                 incoming: routes(0),
                 outgoing: routes(1),

@@ -1,6 +1,14 @@
 //! Masks of units of keys, as they travel.
 
-use crate::Error;
+use dsv_kernels::Selection;
+
+use crate::{Error, Group};
+
+/// The units that each head wants. The wait for them is counted in `group`.
+pub(crate) fn read_unions(selection: &Selection, group: &Group) -> Result<Vec<Vec<bool>>, Error> {
+    group.counted().host_waits += 1;
+    Ok(selection.unions()?)
+}
 
 /// Eight flags to a byte.
 pub(crate) fn pack(flags: &[bool]) -> Vec<u8> {

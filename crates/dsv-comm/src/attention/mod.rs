@@ -13,8 +13,7 @@ use burn::tensor::Tensor;
 use dsv_kernels::{Pattern, Selection, backward, forward};
 use dsv_planner::{BlockPlan, Grain, Kind, Placement, Routing};
 use hp_group::HpGroup;
-pub(crate) use mask::{pack, unpack};
-pub(crate) use partial::Lists;
+pub(crate) use mask::{pack, read_unions, unpack};
 pub(crate) use sp_group::SpGroup;
 
 use crate::node::{Pullback, attach};

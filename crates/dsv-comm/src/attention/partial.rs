@@ -3,68 +3,25 @@
 
 use std::ops::Range;
 
-use burn::tensor::{DType, Device, Tensor};
-use dsv_kernels::{Attended, Occupancy, Pattern, Selection};
+use burn::tensor::{DType, Tensor};
+use dsv_kernels::{Attended, Occupancy, Selection};
 use dsv_planner::Placement;
 
+use crate::Error;
 use crate::tensors::divide;
-use crate::{Error, Group};
 
-/// The selection of a rank's groups among all keys, on the host.
-pub(crate) struct Lists {
-    pub pattern: Pattern,
-    /// `[batch, heads, queries, head_dim]`
-    shape: [usize; 4],
-    device: Device,
-    lists: Vec<Vec<usize>>,
-}
-
-impl Lists {
-    /// `selection` is for the queries `q`. The wait for it is counted in `group`.
-    pub fn read(selection: &Selection, q: &Tensor<4>, group: &Group) -> Result<Self, Error> {
-        group.counted().host_waits += 1;
-        Ok(Self {
-            pattern: selection.pattern(),
-            shape: q.dims(),
-            device: q.device(),
-            lists: selection.to_lists()?,
-        })
-    }
-
-    /// For each head of each batch item, whether any group selected each unit of `keys`.
-    pub fn unions(&self, keys: usize) -> Vec<Vec<bool>> {
-        let union = |groups: &[Vec<usize>]| {
-            let mut union = vec![false; self.pattern.units(keys)];
-            groups.iter().flatten().for_each(|&unit| union[unit] = true);
-            union
-        };
-        let groups = self.pattern.groups(self.shape[2]);
-        self.lists.chunks(groups).map(union).collect()
-    }
-
-    /// What some `heads` selected among the keys of `owners`, laid end to end. An owner whose last
-    /// span is short must come last.
-    pub(super) fn among(
-        &self,
-        heads: Range<usize>,
-        placement: &Placement,
-        owners: &[usize],
-    ) -> Result<Selection, Error> {
-        let (pattern, [batch, all_heads, queries, _]) = (self.pattern, self.shape);
-        let mut renamed = vec![None; pattern.units(placement.tokens())];
-        let held = |&owner: &usize| placement.held(owner, pattern.unit().keys());
-        for (new, old) in owners.iter().flat_map(held).enumerate() {
-            renamed[old] = Some(new);
-        }
-        let keys = owners.iter().map(|&owner| placement.count(owner)).sum();
-        let sizes = [batch, heads.len(), queries, keys];
-        let groups = pattern.groups(queries);
-        let list = |item: usize, head: usize, group: usize| {
-            let list = &self.lists[(item * all_heads + heads.start + head) * groups + group];
-            list.iter().filter_map(|&unit| renamed[unit]).collect()
-        };
-        Ok(Selection::from_lists(pattern, sizes, &self.device, list)?)
-    }
+/// What some `heads` selected among the keys of `owners`, laid end to end. An owner whose last span
+/// is short must come last.
+pub(super) fn among(
+    selection: &Selection,
+    heads: Range<usize>,
+    placement: &Placement,
+    owners: &[usize],
+) -> Result<Selection, Error> {
+    let held = |&owner: &usize| placement.held(owner, selection.pattern().unit().keys());
+    let units = Vec::from_iter(owners.iter().flat_map(held));
+    let keys = owners.iter().map(|&owner| placement.count(owner)).sum();
+    Ok(selection.part(heads, &units, keys)?)
 }
 
 pub(super) fn attend_part(

@@ -5,8 +5,8 @@ use burn::tensor::{DType, Tensor};
 use dsv_kernels::{Attended, Occupancy, Selection};
 use dsv_planner::Kind;
 
-use super::partial::{attend_part, merge, part_gradients};
-use super::{Lists, Pass, SpGroup};
+use super::partial::{among, attend_part, merge, part_gradients};
+use super::{Pass, SpGroup};
 use crate::Error;
 use crate::group::Incoming;
 use crate::tensors::{Form, divide, resized, total};
@@ -18,12 +18,9 @@ pub(super) fn attend(
 ) -> Result<Pass, Error> {
     let ring = Ring(sp_group);
     let keys = Tensor::cat(vec![k, v], 3);
-    let lists = selection
-        .map(|it| Lists::read(&it, &q, &ring.0.group))
-        .transpose()?;
     let of_step = |step| {
-        let among = |it: &Lists| it.among(0..q.dims()[1], &ring.0.placement, &[ring.owner(step)]);
-        lists.as_ref().map(among).transpose()
+        let part = |it| among(it, 0..q.dims()[1], &ring.0.placement, &[ring.owner(step)]);
+        selection.as_ref().map(part).transpose()
     };
     let selections: Vec<_> = (0..ring.0.group.ranks())
         .map(of_step)

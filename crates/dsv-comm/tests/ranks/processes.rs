@@ -52,9 +52,15 @@ fn in_processes(ranks: usize, work: impl Fn(&World) -> String) -> Option<Vec<Str
     Some(std::iter::once(own).chain(others).collect())
 }
 
-fn check_every_strategy(world: &World, dtype: DType, device: &Device) -> String {
+fn check_every_strategy(
+    world: &World,
+    dtype: DType,
+    device: &Device,
+    waits_for_each: Option<u64>,
+) -> String {
     for pattern in [None, patterns()[1]] {
-        let case = Case::new(pattern, dtype, device);
+        let mut case = Case::new(pattern, dtype, device);
+        case.waits_for_each = waits_for_each;
         for strategy in Strategy::all(world.ranks(), 5) {
             case.check(world, strategy, Layout::Patches);
         }
@@ -68,7 +74,7 @@ fn four_processes_give_one_ranks_results_though_one_is_busy() {
         if world.rank() == 2 {
             std::thread::sleep(2 * SILENCE);
         }
-        check_every_strategy(world, DType::F32, &Device::flex())
+        check_every_strategy(world, DType::F32, &Device::flex(), Some(1))
     });
     said.inspect(|said| assert_eq!(said, &["done"; 4]));
 }
@@ -194,7 +200,8 @@ fn over_cuda(transport: CudaTransport) {
     };
     let (world, device) = (world.unwrap(), Device::cuda(0));
     world.use_cuda(&device, transport).unwrap();
-    check_every_strategy(&world, DType::BF16, &device);
+    let waits_for_each = (transport == CudaTransport::Nccl).then_some(0);
+    check_every_strategy(&world, DType::BF16, &device, waits_for_each);
     let waits = world.counts().host_waits;
     let own = Tensor::<1>::from_floats([1.0, 2.0, 3.0, 4.0], &device) * world.rank() as f32;
     let sum = [6.0, 12.0, 18.0, 24.0];

@@ -9,7 +9,8 @@ use dsv_random::Key;
 use super::attention::HEADS;
 use super::reference;
 use crate::{
-    Density, KernelPath, Pattern, Summary, Unit, attention_mass, critical_keys, select_including,
+    Density, KernelPath, Pattern, Selection, Summary, Unit, attention_mass, critical_keys,
+    select_including,
 };
 
 /// Two f32 scores closer than this share may come out in either order.
@@ -271,6 +272,7 @@ impl Case {
         .map_err(|error| error.to_string())?;
         let weight = |row| self.runs[1].min(self.keys - row * self.runs[1]) as f64;
         let lines = selection.to_lists().map_err(|error| error.to_string())?;
+        self.check_parts(&selection, &lines)?;
         let checked = lines.iter().enumerate().rev();
         for (line, chosen) in checked.step_by(lines.len().div_ceil(CHECKED_LINES)) {
             let scores = self.exact_scores([q, k], line, weight);
@@ -315,6 +317,31 @@ impl Case {
             }
         }
         Ok(())
+    }
+
+    /// Compares the heads' unions, and the last head's part of every third unit, with the `lines`.
+    fn check_parts(&self, selection: &Selection, lines: &[Vec<usize>]) -> Result<(), String> {
+        let units = self.pattern.units(self.keys);
+        let mut unions = vec![vec![false; units]; HEADS];
+        for (line, chosen) in lines.iter().enumerate() {
+            let union = &mut unions[line * HEADS / lines.len()];
+            chosen.iter().for_each(|&unit| union[unit] = true);
+        }
+        let kept = Vec::from_iter((0..units).step_by(3));
+        let keys = kept.len() * self.pattern.unit().keys();
+        let expected = lines[lines.len() - lines.len() / HEADS..]
+            .iter()
+            .map(|chosen| {
+                let among = chosen.iter().filter(|&unit| unit % 3 == 0);
+                Vec::from_iter(among.map(|unit| unit / 3))
+            });
+        let part = selection.part(HEADS - 1..HEADS, &kept, keys);
+        let part = part.and_then(|it| it.to_lists());
+        match (part, selection.unions()) {
+            (Err(error), _) | (_, Err(error)) => Err(error.to_string()),
+            (Ok(part), Ok(found)) if found == unions && expected.eq(part.clone()) => Ok(()),
+            _ => Err("a part or a union of the selection is wrong".into()),
+        }
     }
 
     /// Takes the same rows as plain queries and keys.

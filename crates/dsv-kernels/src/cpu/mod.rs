@@ -12,7 +12,7 @@ use dsv_compute::cpu::{tensor, values};
 use rayon::prelude::*;
 
 use crate::backend::Kernels;
-use crate::problem::{Problem, Quota, Scoring};
+use crate::problem::{Part, Problem, Quota, Scoring};
 
 fn flat(values: Vec<f32>) -> FlexTensor {
     let len = values.len();
@@ -84,8 +84,31 @@ impl Kernels for Flex {
             let required = &quota.required[line % scoring.lines() * quota.each..];
             scoring::mark_best(scores, count, &required[..count.min(quota.each)], bitmap);
         });
-        let len = bits.len();
-        FlexTensor::from_data(TensorData::new(bits, [len]))
+        bitmap(bits)
+    }
+
+    fn part_of(bits: FlexTensor, part: Part) -> FlexTensor {
+        let items = values::<i32>(&bits).chunks(part.item_lines * part.words[0]);
+        let lines = items.flat_map(|item| {
+            let lines = item.chunks(part.words[0]);
+            lines.skip(part.first_line).take(part.kept_lines)
+        });
+        let mut out = vec![0; part.lines * part.words[1]];
+        for (line, kept) in lines.zip(out.chunks_mut(part.words[1])) {
+            for (at, &unit) in part.units.iter().enumerate() {
+                kept[at / 32] |= (line[unit as usize / 32] >> (unit % 32) & 1) << (at % 32);
+            }
+        }
+        bitmap(out)
+    }
+
+    fn unions(bits: FlexTensor, heads: usize, words: usize) -> FlexTensor {
+        let bits = values::<i32>(&bits);
+        let mut out = vec![0; heads * words];
+        for (at, word) in bits.iter().enumerate() {
+            out[at / (bits.len() / heads) * words + at % words] |= word;
+        }
+        bitmap(out)
     }
 
     fn scores(queries: FlexTensor, keys: FlexTensor, scoring: Scoring) -> FlexTensor {
@@ -103,6 +126,11 @@ impl Kernels for Flex {
             out[0] = scoring::fewest_holding(scores, mass) as f32;
         }))
     }
+}
+
+fn bitmap(words: Vec<i32>) -> FlexTensor {
+    let len = words.len();
+    FlexTensor::from_data(TensorData::new(words, [len]))
 }
 
 /// Scores one line at a time, and lets `emit(line, scores, out)` fill its `width` results.

@@ -9,6 +9,7 @@
     clippy::too_many_arguments
 )]
 
+mod bitmap;
 mod cuda;
 mod dims;
 mod few_keys;
@@ -32,7 +33,7 @@ use dsv_compute::launch::empty;
 
 use crate::KernelPath;
 use crate::backend::Kernels;
-use crate::problem::{Problem, Quota, Scoring};
+use crate::problem::{Part, Problem, Quota, Scoring};
 use inputs::{Inputs, Upstream};
 
 /// dQ, dK and dV.
@@ -106,6 +107,14 @@ impl Kernels for CubeBackend {
             DType::BF16 => cuda::select_on_tensor_cores(queries, keys, &quota, words, scoring),
             _ => scoring::Scorer::new(queries, keys, scoring).select(&quota, words),
         }
+    }
+
+    fn part_of(bits: CubeTensor, part: Part) -> CubeTensor {
+        bitmap::part_of(&bits, &part)
+    }
+
+    fn unions(bits: CubeTensor, heads: usize, words: usize) -> CubeTensor {
+        bitmap::unions(&bits, heads, words)
     }
 
     fn scores(queries: CubeTensor, keys: CubeTensor, scoring: Scoring) -> CubeTensor {
