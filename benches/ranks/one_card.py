@@ -1,0 +1,45 @@
+"""Times a step of wan-1.3b at 32,768 tokens on one rank, and on two sharded ranks that share its GPU.
+
+The two do one rank's arithmetic between them, so their extra time is the runtime's overhead.
+Arguments that this script does not know go to `dsv train`.
+"""
+
+import argparse
+import statistics
+
+from steps import first_steps
+
+# The first steps compile kernels, and the seventh has the counts.
+UNTIMED_STEPS, STEPS, COUNTED_STEP = 3, 9, 7
+JOB = [
+    "model.preset=wan-1.3b",
+    "data.size=32x256x256",
+    "data.subset.limit=2",
+    "data.held_out=0.0",
+    "codec.factor=4",
+    "codec.channels=16",
+    "attention.mean_density=0.1",
+    "attention.sparse_below=1",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--dsv", default="target/release/dsv")
+    parser.add_argument("--transports", nargs="+", choices=["copy-engine", "nccl", "host"], default=["copy-engine", "nccl"])
+    args, flags = parser.parse_known_args()
+
+    alone = statistics.median(step["seconds"] for step in first_steps(args.dsv, STEPS, JOB, flags)[UNTIMED_STEPS:])
+    print("| Ranks | Step, s | Of one rank's speed | Exchanges | Host waits | Sent, MB |\n" + "|---" * 6 + "|")
+    print(f"| One | {alone:.3f} | 1 | | | |", flush=True)
+    for transport in args.transports:
+        settings = [*JOB, "parallel.shard=true", f"parallel.transport={transport}"]
+        steps = first_steps(args.dsv, STEPS, settings, [*flags, "--ranks=2"])
+        seconds = statistics.median(step["seconds"] for step in steps[UNTIMED_STEPS:])
+        counts, sent = (steps[COUNTED_STEP - 1][key] for key in ("counts", "bytes"))
+        cells = f"{counts['exchanges']} | {counts['host_waits']} | {sum(sent.values()) / 1e6:.0f}"
+        print(f"| Two, {transport} | {seconds:.3f} | {alone / seconds:.2f} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
