@@ -40,6 +40,18 @@ impl Block {
         rope: &Rope,
         attention: &dyn SelfAttention,
     ) -> Result<Tensor<3>, Error> {
+        self.run(x, conditioning, rope, attention, true)
+    }
+
+    /// Unless the result `is_read`, only its graph counts.
+    pub(crate) fn run(
+        &self,
+        x: Tensor<3>,
+        conditioning: &Conditioning,
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+        is_read: bool,
+    ) -> Result<Tensor<3>, Error> {
         let table = self.scale_shift_table.val() + conditioning.modulation.clone();
         let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = unbind(table);
 
@@ -58,6 +70,10 @@ impl Block {
         );
 
         let [x, normed] = modulated_norm(x, ffn_scale, ffn_shift);
-        Ok(residual(x, self.ffn.forward_gelu(normed), Some(ffn_gate)))
+        // The gate's gradient needs the values that it multiplies.
+        let y = self
+            .ffn
+            .forward_gelu(normed, is_read || ffn_gate.is_tracked());
+        Ok(residual(x, y, Some(ffn_gate)))
     }
 }

@@ -52,6 +52,18 @@ pub trait BlockModel: Module + Clone {
         attention: &dyn SelfAttention,
     ) -> Result<Tensor<3>, Error>;
 
+    /// [`forward_block`](Self::forward_block) for a backward pass, which uses the result's graph and
+    /// never its values. A model may leave out what only those need.
+    fn recompute_block(
+        block: &Self::Block,
+        x: Tensor<3>,
+        conditioning: &[Tensor<3>],
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, Error> {
+        Self::forward_block(block, x, conditioning, rope, attention)
+    }
+
     /// The f32 velocity, `[batch, tokens, 4 * channels]`.
     fn forward_head(head: &Self::Head, x: Tensor<3>, conditioning: &[Tensor<3>]) -> Tensor<3>;
 

@@ -130,6 +130,17 @@ impl BlockModel for Dit {
         )
     }
 
+    fn recompute_block(
+        block: &Block,
+        x: Tensor<3>,
+        conditioning: &[Tensor<3>],
+        rope: &Rope,
+        attention: &dyn SelfAttention,
+    ) -> Result<Tensor<3>, Error> {
+        let conditioning = Conditioning::from_tensors(conditioning);
+        block.run(x, &conditioning, rope, attention, false)
+    }
+
     fn forward_head(head: &Head, x: Tensor<3>, conditioning: &[Tensor<3>]) -> Tensor<3> {
         head.forward(x, &Conditioning::from_tensors(conditioning))
     }

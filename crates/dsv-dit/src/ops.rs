@@ -2,12 +2,15 @@
 
 use burn::module::{Initializer, Module, Param};
 use burn::tensor::{Device, Tensor};
-use dsv_layers::{Projected, Rotation};
+use dsv_layers::{Projected, Rotation, gelu};
 
 /// Like every constructor below the model, this gives shapes only; `weights` fills them.
 pub(crate) fn parameter<const D: usize>(shape: [usize; D], device: &Device) -> Param<Tensor<D>> {
     Initializer::Zeros.init(shape, device)
 }
+
+/// A linear layer's weight and bias.
+type Parts = (Tensor<2>, Tensor<1>);
 
 #[derive(Module, Debug)]
 pub(crate) struct Linear {
@@ -31,8 +34,15 @@ impl Linear {
     }
 
     /// The weight with any adapter added, and the bias.
-    fn merged(&self) -> (Tensor<2>, Tensor<1>) {
+    fn merged(&self) -> Parts {
         (self.weight.val(), self.bias.val())
+    }
+
+    /// If it has an adapter: the layer without that, the two factors, and their scale.
+    fn adapted(&self) -> Option<(Parts, [Tensor<2>; 2], f64)> {
+        let adapter = self.weight.adapter()?;
+        let layer = (self.weight.base(), self.bias.val());
+        Some((layer, [adapter.a.val(), adapter.b.val()], adapter.scale))
     }
 
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
@@ -49,15 +59,9 @@ pub(crate) fn project<const N: usize>(x: Tensor<3>, layers: [&Linear; N]) -> [Pr
     } else if layers.iter().any(|it| it.weight.adapter().is_none()) {
         return dsv_layers::project(x, merged());
     }
-    layers.map(|Linear { weight, bias, .. }| {
-        let adapter = weight.adapter().expect("all have one");
-        let factors = [adapter.a.val(), adapter.b.val()];
-        dsv_layers::project_adapted(
-            x.clone(),
-            (weight.base(), bias.val()),
-            factors,
-            adapter.scale,
-        )
+    layers.map(|it| {
+        let (layer, factors, scale) = it.adapted().expect("all have one");
+        dsv_layers::project_adapted(x.clone(), layer, factors, scale)
     })
 }
 
@@ -128,12 +132,17 @@ impl Mlp {
         }
     }
 
-    /// With GELU as the activation.
-    pub fn forward_gelu(&self, x: Tensor<3>) -> Projected {
-        if !self.linear_1.fp8 {
-            return self.forward(x, dsv_layers::gelu);
+    /// With GELU as the activation. Unless the result `is_read`, only its graph counts.
+    pub fn forward_gelu(&self, x: Tensor<3>, is_read: bool) -> Projected {
+        if self.linear_1.fp8 {
+            let layers = [&self.linear_1, &self.linear_2].map(Linear::merged);
+            return dsv_layers::feed_forward_fp8(x, layers);
         }
-        dsv_layers::feed_forward_fp8(x, [&self.linear_1, &self.linear_2].map(Linear::merged))
+        let Some((layer, factors, scale)) = self.linear_2.adapted().filter(|_| !is_read) else {
+            return self.forward(x, gelu);
+        };
+        let [hidden] = project(x, [&self.linear_1]);
+        dsv_layers::trace_adapted(gelu(hidden), layer, factors, scale)
     }
 
     pub fn forward(&self, x: Tensor<3>, activation: fn(Projected) -> Tensor<3>) -> Projected {

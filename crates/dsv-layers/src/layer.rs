@@ -19,7 +19,8 @@ pub enum Layer {
     /// `x`, two weights with GELU between them, and the first one's bias.
     Fp8FeedForward { tracked: bool },
     /// `x`, a weight that does not train, and two thin matrices whose product times `scale` adds to it.
-    Adapted { scale: f32 },
+    /// Unless it is `computed`, the result is left unwritten.
+    Adapted { scale: f32, computed: bool },
     /// `[batch, rows, width]`, with an output for each row.
     Unbind,
     /// `x`, the scale, the shift. With `residual`, `x` is a second output. `offset` adds to the scale.

@@ -41,7 +41,8 @@ pub use adamw::{AdamWState, AdamWStep, squared_norm};
 pub use muon::{MuonStep, orthogonalise};
 pub use ops::{
     Projected, feed_forward_fp8, gelu, head_norm, layer_norm, merge_heads, modulated_norm,
-    pre_norm, project, project_adapted, project_fp8, residual, split_heads, unbind, with_gradient,
+    pre_norm, project, project_adapted, project_fp8, residual, split_heads, trace_adapted, unbind,
+    with_gradient,
 };
 pub use path::{LayerPath, has_fp8};
 pub use rotation::Rotation;

@@ -134,9 +134,30 @@ fn takes_fp8(x: &Tensor<3>, weight: &Tensor<2>) -> bool {
 /// are `[inputs, rank]` and `[rank, outputs]`.
 pub fn project_adapted(
     x: Tensor<3>,
+    layer: (Tensor<2>, Tensor<1>),
+    factors: [Tensor<2>; 2],
+    scale: f64,
+) -> Projected {
+    adapted(x, layer, factors, scale, true)
+}
+
+/// The graph of [`project_adapted`], for a result on whose values no gradient depends. A GPU leaves
+/// them unwritten, which spares the product.
+pub fn trace_adapted(
+    x: Tensor<3>,
+    layer: (Tensor<2>, Tensor<1>),
+    factors: [Tensor<2>; 2],
+    scale: f64,
+) -> Projected {
+    adapted(x, layer, factors, scale, false)
+}
+
+fn adapted(
+    x: Tensor<3>,
     (weight, bias): (Tensor<2>, Tensor<1>),
     [a, b]: [Tensor<2>; 2],
     scale: f64,
+    computed: bool,
 ) -> Projected {
     let ([.., inputs], [outputs], [_, rank]) = (x.dims(), bias.dims(), a.dims());
     let expected = [[inputs, outputs], [inputs, rank], [rank, outputs]];
@@ -158,7 +179,7 @@ pub fn project_adapted(
         parameter(b),
     ];
     let scale = scale as f32;
-    let [product] = apply(Layer::Adapted { scale }, inputs);
+    let [product] = apply(Layer::Adapted { scale, computed }, inputs);
     let bias = Some(bias);
     Projected { product, bias }
 }

@@ -30,6 +30,8 @@ mod config;
 mod crop;
 mod data;
 mod device;
+#[cfg(test)]
+mod devices;
 mod distill;
 mod doctor;
 mod encoders;

@@ -5,7 +5,7 @@ use std::slice::from_ref;
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
-use dsv_compute::launch::view;
+use dsv_compute::launch::{empty, view};
 
 use super::linear::{self, as_matrix};
 use super::lists::join;
@@ -14,15 +14,23 @@ use super::products::Products;
 use crate::layer::Forward;
 
 /// Keeps `x`, the merged weight, and the two factors in the type of `x`.
-pub fn forward([x, weight, a, b]: [&CubeTensor; 4], scale: f32) -> Forward<CubeTensor> {
+pub fn forward(
+    [x, weight, a, b]: [&CubeTensor; 4],
+    scale: f32,
+    computed: bool,
+) -> Forward<CubeTensor> {
     let [a, b] = [a, b].map(|it| view(&join(from_ref(it), x.dtype), it.meta.shape().clone()));
     let merged = Products::default().run(Product {
         scale,
         ..Product::new(&a, &b, [false; 2]).plus(weight, 1.0)
     });
-    let mut done = linear::forward(x, &[merged]);
-    done.kept.extend([a, b]);
-    done
+    let [batch, tokens, _] = x.meta.shape().dims();
+    let outputs = match computed {
+        true => linear::forward(x, from_ref(&merged)).outputs,
+        false => vec![empty(x, [batch, tokens, merged.meta.shape()[1]], x.dtype)],
+    };
+    let kept = vec![x.clone(), merged, a, b];
+    Forward { outputs, kept }
 }
 
 /// `dA = xᵀ (dy Bᵀ)` and `dB = (x A)ᵀ dy`, each times `scale`.

@@ -74,8 +74,8 @@ fn forward(layer: Layer, mut inputs: Vec<CubeTensor>) -> Forward<CubeTensor> {
         (Layer::Fp8FeedForward { tracked }, [x, up, down, bias]) => {
             return linear_fp8::feed_forward([x, up, down, bias], tracked);
         }
-        (Layer::Adapted { scale }, [x, weight, a, b]) => {
-            return adapted::forward([x, weight, a, b], scale);
+        (Layer::Adapted { scale, computed }, [x, weight, a, b]) => {
+            return adapted::forward([x, weight, a, b], scale, computed);
         }
         (Layer::Unbind, [table]) => (layout::unbind(table), 1),
         (Layer::CentredNorm { residual, offset }, [x, scale, shift]) => {
@@ -121,7 +121,7 @@ fn backward(
         (Layer::Fp8FeedForward { .. }, [y, bias, kept @ ..]) => {
             linear_fp8::feed_forward_backward([y, bias], kept, d, wanted)
         }
-        (Layer::Adapted { scale }, [x, merged, a, b]) => {
+        (Layer::Adapted { scale, .. }, [x, merged, a, b]) => {
             adapted::backward([x, merged, a, b], scale, d, wanted)
         }
         (Layer::Unbind, []) => vec![Some(layout::bind(&d_outputs))],

@@ -47,6 +47,15 @@ impl Leaves {
     }
 }
 
+/// One of a model's two ways to run a block.
+type Run<M> = fn(
+    &<M as BlockModel>::Block,
+    Tensor<3>,
+    &[Tensor<3>],
+    &Rope,
+    &dyn SelfAttention,
+) -> Result<Tensor<3>, dsv_dit::Error>;
+
 /// A block's forward pass, with its graph.
 struct Traced<B> {
     block: B,
@@ -92,10 +101,14 @@ impl<M: BlockModel> Pass<'_, M> {
         let (embedded, tracked) = M::forward_embedding(&embedding, noisy, &batch.times, text);
         let conditioning = Vec::from_iter(tracked.iter().cloned().map(Tensor::inner));
         let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
-        let trace = |block: M::Block, x, attention| {
+        let trace = |block: M::Block, x, again| {
+            let (run, attention): (Run<M>, _) = match again {
+                true => (M::recompute_block, self.again),
+                false => (M::forward_block, self.attention),
+            };
             let block = block.train();
             let leaves = leaves(x);
-            let output = M::forward_block(
+            let output = run(
                 &block,
                 leaves.x.clone(),
                 &leaves.conditioning,
@@ -119,7 +132,7 @@ impl<M: BlockModel> Pass<'_, M> {
                 });
                 x = M::forward_block(&block?, x, &conditioning, self.rope, self.attention)?;
             } else {
-                let traced = trace(block?, x, self.attention)?;
+                let traced = trace(block?, x, false)?;
                 x = traced.output.clone().inner();
                 kept.push(Kept::Graph(Box::new(traced)));
             }
@@ -139,7 +152,7 @@ impl<M: BlockModel> Pass<'_, M> {
         sums.add_loss(loss.clone());
 
         let mut blocks = self.model.blocks((0..recomputed).rev());
-        let mut recompute = |x| trace(blocks.next().expect("one for each input")?, x, self.again);
+        let mut recompute = |x| trace(blocks.next().expect("one for each input")?, x, true);
         for (index, kept) in kept.into_iter().enumerate().rev() {
             let Traced {
                 block,

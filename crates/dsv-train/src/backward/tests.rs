@@ -11,50 +11,62 @@ use dsv_random::Key;
 use super::*;
 use crate::batch::items;
 use crate::device::read;
+use crate::devices::{cuda, wgpu};
 use crate::parameters::with_values;
 
 const LAYERS: usize = 3;
 
-fn random(key: u64, shape: [usize; 2], batch: usize) -> Tensor<3> {
+fn random(key: u64, shape: [usize; 2], batch: usize, device: &Device) -> Tensor<3> {
     let values = (0..batch * shape[0] * shape[1]).map(|at| Key::new(key, "test").normal(at as u64));
-    Tensor::from_data(items(values.collect(), shape), &Device::flex())
+    Tensor::from_data(items(values.collect(), shape), device)
 }
 
 /// A new output layer or adapter is zero, which would make other gradients zero.
 fn shaken(model: Dit) -> Dit {
     let shake = |(at, value): (usize, Tensor<1>)| {
         let shape = value.dims();
-        value + random(at as u64, [1, shape[0]], 1).reshape(shape) * 0.05
+        random(at as u64, [1, shape[0]], 1, &value.device()).reshape(shape) * 0.05 + value
     };
     let shaken = values(&model).into_iter().enumerate().map(shake);
     with_values(&model, &Vec::from_iter(shaken))
 }
 
-fn problem(latent: [usize; 4]) -> (Dit, Rope, Batch) {
-    let device = Device::flex();
+fn problem(latent: [usize; 4], device: &Device) -> (Dit, Rope, Batch) {
     let mut config = DitConfig::new(Preset::Tiny, 3, 8);
     config.layers = LAYERS;
     let order = TokenOrder::new(latent, 32).unwrap();
-    let [noisy, velocity] = [1, 2].map(|key| random(key, order.token_shape(), 2));
+    let [noisy, velocity] = [1, 2].map(|key| random(key, order.token_shape(), 2, device));
     let batch = Batch {
         noisy,
         velocity,
         times: vec![0.3, 0.8],
-        text: random(3, [5, 8], 2),
+        text: random(3, [5, 8], 2, device),
     };
-    let model = shaken(Dit::random(&config, 0, &device).unwrap());
-    let rope = Rope::new(order.positions(), config.head_dim, &device);
+    let model = shaken(Dit::random(&config, 0, device).unwrap());
+    let rope = Rope::new(order.positions(), config.head_dim, device);
     (model, rope, batch)
 }
 
-fn alone(model: &Dit) -> ShardedModel<Dit> {
-    let sharding = WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), &Device::flex(), None);
+fn alone(model: &Dit, device: &Device) -> ShardedModel<Dit> {
+    let sharding = WeightSharding::new(DitConfig::new(Preset::Tiny, 1, 1), device, None);
     sharding.unwrap().hold(model.clone())
 }
 
 #[test]
 fn block_by_block_gives_the_gradients_of_one_whole_graph() {
-    let (full, rope, batch) = problem([3, 3, 6, 10]);
+    compare_with_a_whole_graph(&Device::flex());
+}
+
+/// There a block with adapters is recomputed without its last product.
+#[test]
+fn a_gpu_gives_them_too() {
+    for device in wgpu().into_iter().chain(cuda()) {
+        compare_with_a_whole_graph(&device);
+    }
+}
+
+fn compare_with_a_whole_graph(device: &Device) {
+    let (full, rope, batch) = problem([3, 3, 6, 10], device);
     let adapted = full.clone().with_lora(2, 4.0, &["attn1", "ffn"], 0);
     let adapted = shaken(adapted.unwrap());
     assert_eq!(values(&adapted).len(), LAYERS * (4 + 2) * 2);
@@ -69,7 +81,7 @@ fn block_by_block_gives_the_gradients_of_one_whole_graph() {
         let largest = |tensor: Tensor<1>| read(tensor.abs().max()).unwrap()[0];
         for kept_blocks in 0..=LAYERS {
             let pass = Pass {
-                model: &alone(&model),
+                model: &alone(&model, device),
                 share: 1.0,
                 rope: &rope,
                 attention: &DenseAttention,
@@ -117,14 +129,14 @@ impl SelfAttention for Recorded<'_> {
 
 #[test]
 fn a_recomputed_block_selects_from_the_same_bits() {
-    let (model, rope, batch) = problem([3, 4, 16, 16]);
+    let (model, rope, batch) = problem([3, 4, 16, 16], &Device::flex());
     let mut config = AttentionConfig::default();
     (config.group, config.unit) = (32, Unit::Tile64);
     (config.dense_steps, config.density) = (Some(0), Some(Density::saturating(0.3)));
     let attention = config.init(LAYERS, 2, 32, 0, &Device::flex()).unwrap();
     let [first, again] = [(); 2].map(|()| Recorded(&attention, RefCell::default()));
     let pass = Pass {
-        model: &alone(&model),
+        model: &alone(&model, &Device::flex()),
         share: 1.0,
         rope: &rope,
         attention: &first,

@@ -98,6 +98,14 @@ fn the_plan_for_one_card_is_the_trainers() {
         lora["fits"] == true && lora["tokens"] == 32_760 && lora["streamed_blocks"] == 0,
         "{lora}"
     );
+    // In FP8 the adapters learn through the gradients of a block's 46 million merged weights.
+    let [thin, merged] = ["mixed", "fp8"].map(|it| {
+        let job = format!(
+            "wan-1.3b --lora 32 --memory 80 --set train.keep_blocks=1 --set precision={it}"
+        );
+        wan(&job)["memory_gib"].as_f64().unwrap()
+    });
+    assert!((0.15..0.2).contains(&(merged - thin)), "{thin} {merged}");
     let full = wan("wan-1.3b --memory 16");
     assert!(
         full["fits"] == false && full["advice"].as_str().unwrap().contains("--lora"),

@@ -2,6 +2,7 @@
 //! rests on a timing, so runs repeat exactly.
 
 use std::ffi::c_void;
+use std::ops::RangeInclusive;
 
 use burn::tensor::DType;
 use cudarc::cublaslt::result::{self, CublasError};
@@ -15,11 +16,13 @@ use cudarc::cublaslt::sys::{
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// On Hopper the library ranks this tile about seventh for a long sequence times a weight, where it
-/// is 4 to 15% faster than the first. It is offered only where the tokens fill whole waves.
+/// is up to a sixth faster than the first.
 const LONG_TILE: u32 = sys::cublasLtMatmulTile_t::CUBLASLT_MATMUL_TILE_128x160 as u32;
+/// The library does not offer it at every length, so it is asked at this one.
 const LONG_TOKENS: usize = 32_768;
-/// The tokens, and the weight's shorter side, from which it is faster.
-const LONG_FROM: [usize; 2] = [28_000, 768];
+/// The tokens from which it was timed as faster, and the weights' shorter sides.
+const LEAST_TOKENS: usize = 28_000;
+const WIDTHS: RangeInclusive<usize> = 768..=1536;
 const CANDIDATES: usize = 8;
 
 type Layouts = [sys::cublasLtMatrixLayout_t; 3];
@@ -52,9 +55,9 @@ impl Shapes {
 
     /// The same product on [`LONG_TOKENS`], if it is one that [`LONG_TILE`] suits.
     fn long(mut self) -> Option<Self> {
-        let [(weight, _), ([tokens, _], _), (_, result)] = &mut self.matrices;
-        let suits = *tokens >= LONG_FROM[0] && weight[0].min(weight[1]) >= LONG_FROM[1];
-        let suits = suits && *result == DType::BF16 && self.batch == 1 && !self.transposed[1];
+        let [([inputs, outputs], _), ([tokens, _], _), (_, result)] = self.matrices;
+        let timed = tokens >= LEAST_TOKENS && WIDTHS.contains(&inputs.min(outputs));
+        let suits = timed && result == DType::BF16 && self.batch == 1 && !self.transposed[1];
         (self.matrices[1].0[0], self.matrices[2].0[0]) = (LONG_TOKENS, LONG_TOKENS);
         suits.then_some(self)
     }
