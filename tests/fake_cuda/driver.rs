@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 const SUCCESS: i32 = 0;
 const OUT_OF_MEMORY: i32 = 2;
 const REMOTE_ERROR: i32 = 6;
+const INVALID_VALUE: i32 = 7;
 
 /// Functions whose only effect is to set their first argument.
 macro_rules! answers {
@@ -59,13 +60,13 @@ answers! {
 
 does_nothing! {
     cuInit cuDeviceGetName cuDeviceGetPCIBusId cuDevicePrimaryCtxRelease_v2
-    cuCtxSetCurrent cuCtxSynchronize cuCtxRecordEvent cuCtxWaitEvent cuCtxGetStreamPriorityRange
+    cuCtxSetCurrent cuCtxSynchronize cuCtxGetStreamPriorityRange
     cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy_v2
     cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2
     cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
     cuMemFree_v2 cuMemFreeAsync cuMemFreeHost cuMemsetD8Async
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2
-    cublasLtMatmul cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutSetAttribute
+    cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutSetAttribute
     cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy
     cublasLtMatmulAlgoConfigGetAttribute
     ncclGetUniqueId ncclCommAbort ncclGroupStart ncclGroupEnd ncclSend ncclRecv
@@ -173,4 +174,27 @@ unsafe extern "C" fn cublasLtMatmulAlgoGetHeuristic(
 ) -> i32 {
     unsafe { (result.write([0; 96]), found.write(1)) };
     SUCCESS
+}
+
+/// It refuses the null stream, which products get when CubeCL's own has not been found.
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmul(
+    _handle: usize,
+    _description: usize,
+    _alpha: usize,
+    _a: usize,
+    _a_layout: usize,
+    _b: usize,
+    _b_layout: usize,
+    _beta: usize,
+    _c: usize,
+    _c_layout: usize,
+    _d: usize,
+    _d_layout: usize,
+    _algorithm: usize,
+    _workspace: usize,
+    _workspace_bytes: usize,
+    stream: usize,
+) -> i32 {
+    if stream == HANDLE { SUCCESS } else { INVALID_VALUE }
 }

@@ -134,6 +134,22 @@ impl Group {
         Ok(attach(self, [x], output, pullback))
     }
 
+    /// Every rank holds a part of each of the `rows`, as long as all others. `work` gets some whole
+    /// rows on each rank, and the result has this rank's part of what it makes of them all.
+    pub fn map_rows(
+        &self,
+        rows: Tensor<2>,
+        work: impl FnOnce(Tensor<2>) -> Tensor<2>,
+    ) -> Result<Tensor<2>, Error> {
+        let [count, each] = rows.dims();
+        let (form, ranks) = (Form::of(&rows), self.ranks());
+        let counts = Vec::from_iter((0..ranks).map(|rank| (count + rank) / ranks));
+        let (by_row, by_part) = ((0, &counts[..]), (1, &vec![each; ranks][..]));
+        let swap = |x, split, join| self.swap(Kind::Collectives, &form, x, [0, 0], split, join);
+        let whole = swap(Some(rows), by_row, by_part)?;
+        Ok(swap(whole.map(work), by_part, by_row)?.expect("there is a row"))
+    }
+
     /// Every rank's `bytes`.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
         self.swap_bytes(Kind::Control, vec![bytes.to_vec(); self.ranks()])
@@ -167,16 +183,16 @@ impl Group {
         )))
     }
 
-    /// The all-to-all outside autodiff, where sizes may be zero. `shape` gives the other two axes.
-    pub(crate) fn swap(
+    /// The all-to-all outside autodiff, where sizes may be zero. `shape` gives any other axes.
+    pub(crate) fn swap<const D: usize>(
         &self,
         kind: Kind,
         form: &Form,
-        x: Option<Tensor<4>>,
-        shape: [usize; 4],
+        x: Option<Tensor<D>>,
+        shape: [usize; D],
         split: Cut,
         join: Cut,
-    ) -> Result<Option<Tensor<4>>, Error> {
+    ) -> Result<Option<Tensor<D>>, Error> {
         let shape = resized(shape, split.0, split.1[self.rank()]);
         let parts = cut(x.as_ref(), split.0, split.1);
         let incoming = self.start(kind, form, parts, |from| {

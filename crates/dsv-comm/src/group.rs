@@ -9,7 +9,7 @@ use dsv_planner::{Kind, Traffic};
 
 use crate::Error;
 use crate::cuda::Timeline;
-use crate::link::{Channel, Frame, Mailbox};
+use crate::link::{Frame, Mailbox};
 use crate::tensors::Form;
 use crate::transport::{Collective, Exchange, HostTransport, Transfer, Transport};
 
@@ -225,7 +225,7 @@ impl Group {
             receives,
         };
         let transport = self.transport();
-        self.count(kind, transport.waits(kind));
+        self.count(kind, transport.waits());
         Ok(Incoming {
             transfer: transport.start(exchange)?,
             expected,
@@ -254,7 +254,7 @@ impl Group {
         let transfer = transport.collective(collective, x, len)?;
         for _ in 0..phases {
             self.sent()[Kind::Collectives] += ((self.ranks() - 1) * each * x.dtype().size()) as u64;
-            self.count(Kind::Collectives, transport.waits(Kind::Collectives));
+            self.count(Kind::Collectives, transport.waits());
         }
         Some(transfer)
     }
@@ -285,13 +285,10 @@ impl Group {
         for (to, _) in self.rounds() {
             let bytes = std::mem::take(&mut parts[to]);
             self.sent()[kind] += bytes.len() as u64;
-            mailbox.send(
-                self.members[to],
-                Frame::Message(Channel::Calls, kind as u8, bytes),
-            );
+            mailbox.send(self.members[to], Frame::Message(kind as u8, bytes));
         }
         for (_, from) in self.rounds() {
-            let ticket = mailbox.claim(self.members[from], Channel::Calls);
+            let ticket = mailbox.claim(self.members[from]);
             parts[from] = mailbox.take(ticket, kind as u8, None)?;
         }
         Ok(parts)

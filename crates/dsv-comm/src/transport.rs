@@ -6,7 +6,7 @@ use burn::tensor::{Tensor, TensorData};
 use dsv_planner::Kind;
 
 use crate::Error;
-use crate::link::{Channel, Frame, Mailbox};
+use crate::link::{Frame, Mailbox};
 use crate::tensors::Form;
 
 /// One rank's part in an exchange. Peers are ranks of the whole run, and no tensor is empty.
@@ -33,8 +33,8 @@ pub(crate) trait Transport: Send {
     /// Begins an exchange without waiting for the peers. Two ranks begin theirs in the same order.
     fn start(&self, exchange: Exchange) -> Result<Transfer, Error>;
 
-    /// Whether an exchange of this kind makes the host wait for its device.
-    fn waits(&self, _: Kind) -> bool {
+    /// Whether an exchange makes the host wait for its device.
+    fn waits(&self) -> bool {
         true
     }
 
@@ -65,12 +65,9 @@ impl Transport for HostTransport {
         for (peer, tensor) in exchange.sends {
             let data = tensor.try_into_data();
             let data = data.map_err(|error| Error::Device(error.to_string()))?;
-            mailbox.send(
-                peer,
-                Frame::Message(Channel::Calls, tag, data.as_bytes().to_vec()),
-            );
+            mailbox.send(peer, Frame::Message(tag, data.as_bytes().to_vec()));
         }
-        let claim = |(peer, len)| (mailbox.claim(peer, Channel::Calls), len);
+        let claim = |(peer, len)| (mailbox.claim(peer), len);
         let claims: Vec<_> = exchange.receives.into_iter().map(claim).collect();
         Ok(Box::new(move || {
             let receive = |(ticket, len): (_, usize)| {

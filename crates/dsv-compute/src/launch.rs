@@ -1,5 +1,8 @@
 //! Allocating buffers and launching CubeCL kernels. Every tensor here is contiguous.
 
+// `#[cube]` adds items that have no comments.
+#![allow(missing_docs)]
+
 use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -86,6 +89,12 @@ fn clear(out: &mut [Vector<u32, Const<4>>]) {
     }
 }
 
+/// As integers, sizes keep their order, and NaN is the largest.
+#[cube]
+pub fn size_bits(x: f32) -> u32 {
+    u32::reinterpret(x) & 0x7FFF_FFFFu32
+}
+
 /// `values` as a kernel's argument.
 pub fn upload(client: &Client, values: &[u32]) -> BufferArg {
     let handle = client.create_from_slice(u32::as_bytes(values));
@@ -94,7 +103,7 @@ pub fn upload(client: &Client, values: &[u32]) -> BufferArg {
 }
 
 /// A tensor's handle without the padding that Burn gives it on CUDA.
-pub(crate) fn unpadded(tensor: &CubeTensor) -> cubecl::server::Handle {
+fn unpadded(tensor: &CubeTensor) -> cubecl::server::Handle {
     let bytes = (len(tensor) * tensor.dtype.size()) as u64;
     let padding = tensor.handle.size_in_used().saturating_sub(bytes);
     tensor.handle.clone().offset_end(padding)

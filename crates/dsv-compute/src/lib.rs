@@ -12,14 +12,17 @@
 mod buffers;
 pub mod check;
 pub mod cpu;
+mod host;
 pub mod launch;
 mod memory;
 pub mod ptx;
+pub mod stream;
 mod toolkit;
 
 pub use buffers::{Buffers, cube_device, from_primitive, primitive};
-pub use memory::{ExactSizes, offload, spare_memory};
-pub use toolkit::{cuda_versions, has_context_events, toolkit_version};
+pub use host::{HostTensor, Transfer};
+pub use memory::{ExactSizes, spare_memory};
+pub use toolkit::{cuda_versions, toolkit_version};
 
 /// The kernels index elements, words and list entries with 32 bits.
 pub const INDEX_LIMIT: u64 = u32::MAX as u64;

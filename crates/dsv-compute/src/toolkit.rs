@@ -7,7 +7,6 @@ use cudarc::{driver, nvrtc};
 
 /// The first with `wgmma` and tensor maps.
 const OLDEST: Version = Version(12, 0);
-const CONTEXT_EVENTS_SINCE: Version = Version(12, 5);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Version(i32, i32);
@@ -47,11 +46,6 @@ fn nvrtc_version() -> Option<Version> {
 pub fn toolkit_version() -> Option<String> {
     driver_version()?;
     Some(nvrtc_version()?.to_string())
-}
-
-/// Whether an event can stand for all work of a context, and a context can wait for one.
-pub fn has_context_events() -> bool {
-    driver_version() >= Some(CONTEXT_EVENTS_SINCE)
 }
 
 /// The versions of the driver and the toolkit in words, or why they cannot run kernels.

@@ -71,6 +71,8 @@ enum Kind {
     LongLinear,
     /// Two layers, on values that FP8 holds exactly.
     Fp8,
+    /// The same with one token far above the others, which a sample of the values misses.
+    Fp8Outlier,
     Adapted,
     LayerNorm {
         shared: bool,
@@ -85,8 +87,8 @@ enum Kind {
     Gelu,
     /// Three products of one input, of which the loss needs two.
     Projections,
-    /// A whole branch with its modulation. Products and kernels take turns in it, and go wrong if
-    /// their two streams do not keep order.
+    /// A whole branch with its modulation. Products and kernels take turns in it, and go wrong
+    /// unless they keep their order.
     FeedForward,
     Fp8FeedForward,
     Optimizer,
@@ -113,6 +115,7 @@ fn cases(shape: [usize; 4]) -> impl Iterator<Item = Case> {
     let kinds = [
         Kind::Linear,
         Kind::Fp8,
+        Kind::Fp8Outlier,
         Kind::Adapted,
         Kind::LayerNorm { shared: false },
         Kind::LayerNorm { shared: true },
@@ -226,6 +229,13 @@ impl Case {
                 let both = inputs.project::<2>(x, 80).map(Projected::finish);
                 Tensor::cat(both.into(), 2).unsqueeze()
             }
+            Kind::Fp8Outlier => {
+                let place = (inputs.device, x.dtype());
+                let factors = Tensor::<3>::ones([1, tokens, 1], place);
+                let factors = factors.slice_fill([0..1, 1..2, 0..1], 64.0).autodiff();
+                let [y] = inputs.project(x * factors, 80);
+                y.finish().unsqueeze()
+            }
             Kind::Fp8FeedForward => {
                 // Inputs this small keep the hidden values where GELU bends.
                 let layers = [[width, 208], [208, 80]].map(|shape| inputs.layer(shape));
@@ -319,7 +329,7 @@ impl Case {
         let inputs = Inputs {
             device,
             dtypes,
-            coarse: matches!(self.kind, Kind::Fp8 | Kind::LongLinear),
+            coarse: matches!(self.kind, Kind::Fp8 | Kind::Fp8Outlier | Kind::LongLinear),
             leaves: Vec::new(),
         };
         let results = match self.kind {
@@ -335,7 +345,7 @@ impl Case {
         let bound = match (dtype, self.kind) {
             // Each rounding to bf16 may cost 1 in 256.
             (DType::BF16, Kind::FeedForward | Kind::Projections | Kind::Adapted) => 1.6e-2,
-            (DType::BF16, Kind::Linear | Kind::Fp8 | Kind::LongLinear) => 8e-3,
+            (DType::BF16, Kind::Linear | Kind::Fp8 | Kind::Fp8Outlier | Kind::LongLinear) => 8e-3,
             // Each to FP8 may cost 1 in 16.
             (DType::BF16, Kind::Fp8FeedForward) => 8e-2,
             // Five iterations magnify the roundings of the first ones.

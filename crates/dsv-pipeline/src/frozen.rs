@@ -2,14 +2,13 @@
 //! has no room for them. The model holds a stand-in of each one's shape, which takes no memory.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::sync::{Mutex, PoisonError};
 
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Element, Int, Shape, Tensor, TensorData};
 use dsv_comm::Group;
-use dsv_compute::ExactSizes;
+use dsv_compute::stream::Failure;
+use dsv_compute::{ExactSizes, HostTensor};
 use dsv_dit::{BlockModel, Error, Parameters, Weight};
 use float8::F8E4M3;
 use rayon::prelude::*;
@@ -42,76 +41,69 @@ impl Storage {
     }
 }
 
-/// One matrix, on the host or on the device.
+/// One matrix, on the host or on the device. FP8 codes come with the value of each code.
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a model has a few hundred")]
 enum Matrix {
-    Host(TensorData, f32),
+    Host(HostTensor, Option<Tensor<1>>),
     Plain(Tensor<1>),
-    /// FP8 codes, and the value of each code.
     Coded(Tensor<1, Int>, Tensor<1>),
 }
 
-impl Matrix {
-    /// With `shards`, this rank's part of it.
-    fn new(
-        weight: &Weight,
-        stored: Result<TensorData, String>,
-        storage: Storage,
-        shards: Option<&Group>,
-    ) -> Result<Self, Error> {
-        Ok(match storage {
-            Storage::F32 => Self::host(weight.values_from(stored)?, 1.0, shards),
-            Storage::Bf16 => Self::host(weight.rounded_from(stored)?, 1.0, shards),
-            Storage::Fp8 => {
-                let values = weight.values_from(stored)?;
-                // The scale is the whole matrix's, so shards hold the same codes as one rank would.
-                let sizes = values.par_iter().map(|it| it.abs());
-                let largest = sizes.reduce(|| f32::MIN_POSITIVE, f32::max);
-                let code = |value: f32| F8E4M3::from_f32(value / largest * FP8_LARGEST).to_bits();
-                let codes = values.into_par_iter().map(code).collect();
-                Self::host(codes, largest / FP8_LARGEST, shards)
-            }
-        })
-    }
-
-    fn host<E: Element>(mut values: Vec<E>, scale: f32, shards: Option<&Group>) -> Self {
+/// The flat values of a matrix, and the scale of any codes. With `shards`, this rank's part of it.
+fn encode(
+    weight: &Weight,
+    stored: Result<TensorData, String>,
+    storage: Storage,
+    shards: Option<&Group>,
+) -> Result<(TensorData, Option<f32>), Error> {
+    fn own<E: Element>(mut values: Vec<E>, shards: Option<&Group>) -> TensorData {
         if let Some(group) = shards {
             values = flat::own_part(&values, group);
         }
         let shape = [values.len()];
-        Self::Host(TensorData::new(values, shape), scale)
+        TensorData::new(values, shape)
     }
-
-    /// For many uploads: in memory that the device reads directly, and that a clone shares.
-    fn pinned(self, device: &Device) -> Self {
-        let Self::Host(mut data, scale) = self else {
-            return self;
-        };
-        device.staging([&mut data].into_iter());
-        let (bytes, shape, dtype) = data.into_parts();
-        Self::Host(TensorData::from_bytes(bytes.shared(), shape, dtype), scale)
-    }
-
-    fn on(self, device: &Device) -> Self {
-        let Self::Host(data, scale) = self else {
-            return self;
-        };
-        let place = (device, data.dtype());
-        if place.1 != DType::U8 {
-            return Self::Plain(Tensor::from_data(data, place));
+    Ok(match storage {
+        Storage::F32 => (own(weight.values_from(stored)?, shards), None),
+        Storage::Bf16 => (own(weight.rounded_from(stored)?, shards), None),
+        Storage::Fp8 => {
+            let values = weight.values_from(stored)?;
+            // The scale is the whole matrix's, so shards hold the same codes as one rank would.
+            let sizes = values.par_iter().map(|it| it.abs());
+            let largest = sizes.reduce(|| f32::MIN_POSITIVE, f32::max);
+            let code = |value: f32| F8E4M3::from_f32(value / largest * FP8_LARGEST).to_bits();
+            let codes: Vec<_> = values.into_par_iter().map(code).collect();
+            (own(codes, shards), Some(largest / FP8_LARGEST))
         }
-        let table = (0..=u8::MAX).map(|bits| F8E4M3::from_bits(bits).to_f32() * scale);
-        let table = Tensor::from_data(TensorData::new(table.collect(), [256]), device);
-        Self::Coded(Tensor::from_data(data, place), table)
+    })
+}
+
+impl Matrix {
+    /// Codes will be decoded to `dtype`.
+    fn new(
+        (data, scale): (TensorData, Option<f32>),
+        on_host: bool,
+        (device, dtype): (&Device, DType),
+    ) -> Result<Self, Failure> {
+        let table = scale.map(|scale| {
+            let table = (0..=u8::MAX).map(|bits| F8E4M3::from_bits(bits).to_f32() * scale);
+            Tensor::<1>::from_data(TensorData::new(table.collect(), [256]), device).cast(dtype)
+        });
+        let place = (device, data.dtype());
+        Ok(match table {
+            table if on_host => Self::Host(HostTensor::new(data, device)?, table),
+            Some(table) => Self::Coded(Tensor::from_data(data, place), table),
+            None => Self::Plain(Tensor::from_data(data, place)),
+        })
     }
 
-    /// Codes are decoded to `dtype`.
-    fn values(self, device: &Device, dtype: DType) -> Tensor<1> {
+    fn values(self) -> Result<Tensor<1>, Failure> {
         match self {
-            Self::Host(..) => self.on(device).values(device, dtype),
-            Self::Plain(values) => values,
-            Self::Coded(codes, table) => table.cast(dtype).select(0, codes.cast(DType::I32)),
+            Self::Host(values, None) => values.into_floats(),
+            Self::Host(codes, Some(table)) => Self::Coded(codes.into_integers()?, table).values(),
+            Self::Plain(values) => Ok(values),
+            Self::Coded(codes, table) => Ok(table.select(0, codes.cast(DType::I32))),
         }
     }
 }
@@ -119,21 +111,19 @@ impl Matrix {
 /// Those of one block, each with its parameter and that one's number of values.
 type Matrices = Vec<(ParamId, usize, Matrix)>;
 
-/// Uploads blocks on a thread, and so on a stream, of its own.
-struct Uploader {
-    requests: Sender<usize>,
-    uploads: Receiver<Matrices>,
-    /// The block that is on its way, and the one that was used last.
-    pending: Option<usize>,
+/// The block that was used last, and the one that is on its way to the device.
+#[derive(Default)]
+struct Turn {
     last: usize,
+    next: Option<(usize, Matrices)>,
 }
 
 pub(crate) struct Frozen {
-    blocks: Arc<Vec<Matrices>>,
+    blocks: Vec<Matrices>,
     device: Device,
     /// The first so many blocks stay on the host.
     streamed: usize,
-    uploader: Mutex<Uploader>,
+    turn: Mutex<Turn>,
     /// The ranks that share the matrices out.
     shards: Option<Group>,
     /// The type in which the matrices travel and are used.
@@ -186,43 +176,6 @@ impl ModuleMapper for Thaw {
     }
 }
 
-impl Uploader {
-    fn new(blocks: Arc<Vec<Matrices>>, device: Device) -> Self {
-        let (requests, requested) = channel::<usize>();
-        let (uploaded, uploads) = channel();
-        thread::spawn(move || {
-            // The usual pool would put a block's small matrices into pages of its largest one's size.
-            let _exact = ExactSizes::begin(&device);
-            requested.iter().try_for_each(|index| {
-                let matrices = blocks[index].iter().cloned();
-                let upload = |(id, len, matrix): (_, _, Matrix)| (id, len, matrix.on(&device));
-                uploaded.send(matrices.map(upload).collect())
-            })
-        });
-        Self {
-            requests,
-            uploads,
-            pending: None,
-            last: 0,
-        }
-    }
-
-    /// Block `index`, if it was on its way. Its neighbour in the direction of the pass sets out, if
-    /// that is among the first `streamed`.
-    fn take(&mut self, index: usize, streamed: usize) -> Option<Matrices> {
-        let pending = self.pending.take();
-        let arrived =
-            pending.and_then(|pending| self.uploads.recv().ok().filter(|_| pending == index));
-        let backward = index > 0 && index < self.last;
-        let next = if backward { index - 1 } else { index + 1 };
-        self.last = index;
-        if next < streamed && self.requests.send(next).is_ok() {
-            self.pending = Some(next);
-        }
-        arrived
-    }
-}
-
 impl Frozen {
     /// Fills `skeleton` one parameter at a time. `dtype` is that of the activations.
     pub fn load<M: BlockModel>(
@@ -253,12 +206,9 @@ impl Frozen {
             frozen: &mut |id, weight, stored| {
                 let index = owners.next().expect("a block for each matrix");
                 let len = weight.shape().iter().product();
-                let matrix = Matrix::new(weight, stored, storage, shards.as_ref())?;
-                let matrix = if index < streamed {
-                    matrix.pinned(device)
-                } else {
-                    matrix.on(device)
-                };
+                let encoded = encode(weight, stored, storage, shards.as_ref())?;
+                let matrix = Matrix::new(encoded, index < streamed, (device, dtype));
+                let matrix = matrix.map_err(|error| Error::Invalid(error.to_string()))?;
                 blocks[index].push((id, len, matrix));
                 Ok(())
             },
@@ -266,9 +216,8 @@ impl Frozen {
         };
         let model = skeleton.map(&mut fill);
         fill.failure.map_or(Ok(()), Err)?;
-        let blocks = Arc::new(blocks);
         let frozen = Self {
-            uploader: Mutex::new(Uploader::new(blocks.clone(), device.clone())),
+            turn: Mutex::default(),
             blocks,
             device: device.clone(),
             streamed,
@@ -287,28 +236,52 @@ impl Frozen {
         index: usize,
         block: B,
     ) -> Result<impl FnOnce() -> Result<B, dsv_comm::Error>, dsv_comm::Error> {
-        let gather = |group| flat::gather(group, self.own(index), self.dtype);
+        let gather = |group| flat::gather(group, self.own(index)?, self.dtype);
         let gathered = self.shards.as_ref().map(gather).transpose()?;
         Ok(move || {
             let values = match gathered {
                 Some(wait) => wait()?,
-                None => self.own(index).into_iter().map(|it| it.values).collect(),
+                None => self.own(index)?.into_iter().map(|it| it.values).collect(),
             };
             let ids = self.blocks[index].iter().map(|it| it.0);
             Ok(block.map(&mut Thaw(ids.zip(values).collect())))
         })
     }
 
-    /// What this rank holds of block `index`, on the device.
-    fn own(&self, index: usize) -> Vec<Shard> {
-        let mut uploader = self.uploader.lock().unwrap_or_else(PoisonError::into_inner);
-        let arrived = uploader.take(index, self.streamed);
-        let matrices = arrived.unwrap_or_else(|| self.blocks[index].clone());
-        let shard = |(_, len, matrix): (_, _, Matrix)| Shard {
-            values: matrix.values(&self.device, self.dtype),
-            len,
-            rounded: true,
+    /// What this rank holds of block `index`, on the device. Its neighbour in the direction of the
+    /// pass sets out, if that is streamed.
+    fn own(&self, index: usize) -> Result<Vec<Shard>, dsv_comm::Error> {
+        let failed = |error: Failure| dsv_comm::Error::Device(error.to_string());
+        let mut turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let matrices = match turn.next.take() {
+            Some((next, matrices)) if next == index => matrices,
+            _ => self.prefetch(index).map_err(failed)?,
+        };
+        let backward = index > 0 && index < turn.last;
+        let next = if backward { index - 1 } else { index + 1 };
+        turn.last = index;
+        if next < self.streamed {
+            turn.next = Some((next, self.prefetch(next).map_err(failed)?));
+        }
+        let shard = |(_, len, matrix): (_, _, Matrix)| {
+            Ok(Shard {
+                values: matrix.values().map_err(failed)?,
+                len,
+                rounded: true,
+            })
         };
         matrices.into_iter().map(shard).collect()
+    }
+
+    fn prefetch(&self, index: usize) -> Result<Matrices, Failure> {
+        // The usual pool would put a block's small matrices into pages of its largest one's size.
+        let _exact = (index < self.streamed).then(|| ExactSizes::begin(&self.device));
+        let mut matrices = self.blocks[index].clone();
+        for (.., matrix) in &mut matrices {
+            if let Matrix::Host(values, _) = matrix {
+                values.prefetch()?;
+            }
+        }
+        Ok(matrices)
     }
 }

@@ -135,6 +135,11 @@ impl Memory {
         }
     }
 
+    /// What a recomputed block keeps.
+    pub fn input(&self) -> f64 {
+        self.input
+    }
+
     /// The part that lasts from step to step.
     pub fn state(&self) -> f64 {
         self.state
@@ -153,12 +158,10 @@ impl Memory {
 
     /// The same when `saved` of the recomputed blocks also keep attention's output.
     pub fn peak_saving(&self, kept: usize, saved: usize) -> f64 {
-        let inputs = (self
-            .layers
-            .saturating_sub(kept)
-            .saturating_sub(self.offloaded)
-            + saved) as f64
-            * self.input;
+        // One of the offloaded inputs is on its way back.
+        let away = self.offloaded.saturating_sub(1);
+        let inputs =
+            (self.layers.saturating_sub(kept).saturating_sub(away) + saved) as f64 * self.input;
         let blocks = inputs + kept.clamp(1, self.layers) as f64 * self.graph;
         // The backward pass trades the blocks for their gradients, so one of its ends is the peak.
         self.state + self.outer + (blocks - self.late).max(self.graph) + self.backward

@@ -120,6 +120,7 @@ pub fn fit(
         budget,
         limit,
         has_host: config.device != DeviceChoice::Cpu,
+        host: None,
         ranks: 1,
     };
     let plan = room.plan::<Dit>(&config, tokens)?;

@@ -1,5 +1,5 @@
-//! An NCCL communicator, and the thread that watches it. NCCL would wait for a dead peer or a broken
-//! link for ever, so that thread aborts it, which ends its kernels.
+//! An NCCL communicator and any copy engine, and the thread that watches them. They would wait for a
+//! dead peer or a broken link for ever, so that thread aborts them.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::CudaEvent;
 use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 
+use super::ipc::Engine;
 use super::library::Library;
 use crate::link::Mailbox;
 use crate::{Error, Group};
@@ -27,10 +28,22 @@ impl Drop for Handle {
     }
 }
 
+/// What carries an exchange.
+pub(super) struct Carriers {
+    handle: Handle,
+    pub engine: Option<Engine>,
+}
+
+impl Carriers {
+    pub fn nccl(&self) -> (&'static Library, ncclComm_t) {
+        (self.handle.1, self.handle.0)
+    }
+}
+
 #[derive(Default)]
 struct State {
-    /// `None` once it has been aborted.
-    handle: Option<Handle>,
+    /// `None` once they have been aborted.
+    carriers: Option<Carriers>,
     /// The end of each exchange that is not done, and when it was begun.
     flying: VecDeque<(Arc<CudaEvent>, Instant)>,
 }
@@ -42,7 +55,7 @@ pub(super) struct Communicator {
 
 impl Communicator {
     /// The GPU's context must be bound to this thread.
-    pub fn join(all: &Group) -> Result<Arc<Self>, Error> {
+    pub fn join(all: &Group, engine: Option<Engine>) -> Result<Arc<Self>, Error> {
         let library = Library::get()?;
         let mut id = ncclUniqueId { internal: [0; 128] };
         if all.rank() == 0 {
@@ -60,7 +73,8 @@ impl Communicator {
             state: Mutex::default(),
             mailbox: all.mailbox().clone(),
         });
-        communicator.state().handle = Some(Handle(raw, library));
+        let handle = Handle(raw, library);
+        communicator.state().carriers = Some(Carriers { handle, engine });
         let watched = Arc::downgrade(&communicator);
         std::thread::spawn(move || {
             while watched
@@ -76,22 +90,30 @@ impl Communicator {
     /// Lets `enqueue` begin an exchange, and watches it until the event that it returns.
     pub fn run(
         &self,
-        enqueue: impl FnOnce(&Library, ncclComm_t) -> Result<CudaEvent, Error>,
+        enqueue: impl FnOnce(&mut Carriers) -> Result<CudaEvent, Error>,
     ) -> Result<Arc<CudaEvent>, Error> {
         let mut state = self.state();
-        let Some(Handle(raw, library)) = state.handle else {
+        let Some(carriers) = &mut state.carriers else {
             self.mailbox.check()?;
             return Err(Error::Device(
-                "NCCL was aborted by an earlier failure".into(),
+                "exchanges were aborted by an earlier failure".into(),
             ));
         };
-        let done = Arc::new(enqueue(library, raw)?);
+        let done = Arc::new(enqueue(carriers)?);
         state.flying.push_back((done.clone(), Instant::now()));
         Ok(done)
     }
 
     pub fn abort(&self) {
-        *self.state() = State::default();
+        let mut state = self.state();
+        state.flying.clear();
+        if let Some(Carriers { handle, engine }) = state.carriers.take() {
+            // They share a stream, on which either may be stuck behind the other.
+            std::thread::scope(|scope| {
+                scope.spawn(|| drop(engine));
+                drop(handle);
+            });
+        }
     }
 
     /// Fails once the run has, and ends the run if NCCL has failed or is stuck.
@@ -99,7 +121,7 @@ impl Communicator {
         let mailbox = &self.mailbox;
         mailbox.check()?;
         let mut state = self.state();
-        if let Some(Handle(raw, library)) = state.handle {
+        if let Some((library, raw)) = state.carriers.as_ref().map(Carriers::nccl) {
             let mut status = 0;
             // SAFETY: the communicator is valid, and `status` is writable.
             let asked = unsafe { (library.async_error)(raw, &raw mut status) };
@@ -114,7 +136,7 @@ impl Communicator {
         match gone.filter(|_| waited > mailbox.timeouts.silence) {
             Some(peer) => Err(mailbox.fail(peer, "left while the others still needed it".into())),
             None if waited > mailbox.timeouts.stall => {
-                let reason = format!("waited {:?} for NCCL", mailbox.timeouts.stall);
+                let reason = format!("waited {:?} for an exchange", mailbox.timeouts.stall);
                 Err(mailbox.fail(mailbox.rank, reason))
             }
             None => Ok(()),

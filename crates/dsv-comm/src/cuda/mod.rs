@@ -1,36 +1,31 @@
 //! Tensors between GPUs without a stop in host memory.
 //!
-//! An exchange runs on streams of its own, beside later kernels. NCCL's are ordered with the kernels
-//! on the device. The copy engine's start with a fence on the host, and are awaited there.
+//! An exchange runs on a stream of its own, beside later kernels, and is ordered with them on the device.
 
 mod communicator;
+mod counters;
+mod exchanges;
 mod ipc;
 mod library;
-mod nccl;
 mod sharing;
 mod timeline;
 mod windows;
 
-use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, Tensor};
 use burn_cubecl::kernel::into_contiguous;
-use cudarc::driver::CudaContext;
-use dsv_planner::Kind;
+use dsv_compute::stream::{KernelStreams, Server};
 
-use nccl::Nccl;
-
+use exchanges::Exchanges;
 pub(crate) use timeline::Timeline;
 pub use timeline::{Activity, Span};
-use windows::{Buffer, Pipe};
+use windows::Buffer;
 
 use crate::transport::{Collective, Exchange, Transfer, Transport};
 use crate::{Error, World};
-
-type Server = <cubecl::cuda::CudaRuntime as cubecl_runtime::runtime::Runtime>::Server;
 
 /// What carries tensors between GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,8 +34,8 @@ pub enum CudaTransport {
     /// NCCL's collectives, sends and receives.
     #[default]
     Nccl,
-    /// Within a host, keys and their gradients are pulled by the copy engines, which leaves the
-    /// multiprocessors to attention. NCCL carries the rest.
+    /// Within a host, tensors are pulled by the copy engines, which leaves the multiprocessors to
+    /// the kernels. NCCL carries what goes between hosts.
     CopyEngine,
 }
 
@@ -58,20 +53,15 @@ impl World {
             let DispatchDevice::Cube(cubecl::Device::Cuda(gpu)) = device.as_dispatch() else {
                 return Err(Error::Invalid("NCCL needs a CUDA device".into()));
             };
-            let context = CudaContext::new(gpu.index).map_err(failed("opening the GPU"))?;
+            let client = cubecl::Device::Cuda(gpu.clone()).client();
+            let kernels =
+                KernelStreams::of(gpu.index, &client).map_err(failed("opening the GPU"))?;
             if !self.suits_nccl(&device)? {
                 return Ok(None);
             }
-            let nccl = Arc::new(Nccl::new(
-                self,
-                &context,
-                &cubecl::Device::Cuda(gpu.clone()).client(),
-            )?);
-            let pipes = match transport {
-                CudaTransport::Nccl => BTreeMap::new(),
-                CudaTransport::CopyEngine => ipc::connect(self, &context)?,
-            };
-            Ok(Some(Cuda { nccl, pipes }))
+            Ok(Some(Cuda(Arc::new(Exchanges::new(
+                self, kernels, transport,
+            )?))))
         };
         if let Some(cuda) = open().inspect_err(|error| self.abort(error))? {
             *self.transport() = Box::new(cuda);
@@ -84,59 +74,25 @@ fn failed<E: Debug>(doing: &'static str) -> impl Fn(E) -> Error {
     move |error| Error::Device(format!("{doing}: {error:?}"))
 }
 
-struct Cuda {
-    nccl: Arc<Nccl>,
-    /// To and from each peer on this host.
-    pipes: BTreeMap<usize, [Pipe; 2]>,
-}
-
-impl Cuda {
-    fn copies(&self, kind: Kind) -> bool {
-        matches!(kind, Kind::Keys | Kind::KeyGradients) && !self.pipes.is_empty()
-    }
-}
+struct Cuda(Arc<Exchanges>);
 
 impl Transport for Cuda {
     fn start(&self, exchange: Exchange) -> Result<Transfer, Error> {
-        let Exchange {
-            kind,
-            form,
-            sends,
-            receives,
-        } = exchange;
-        let (mut buffers, mut received) = (Vec::new(), Vec::new());
-        for (peer, tensor) in sends {
-            buffers.push((peer, 0, pin(tensor)?));
+        let (mut lists, mut received) = ([Vec::new(), Vec::new()], Vec::new());
+        for (peer, tensor) in exchange.sends {
+            lists[0].push((peer, pin(tensor)?));
         }
-        for (peer, len) in receives {
-            let tensor = Tensor::empty([len], form.options());
-            buffers.push((peer, 1, pin(tensor.clone())?));
+        for (peer, len) in exchange.receives {
+            let tensor = Tensor::empty([len], exchange.form.options());
+            lists[1].push((peer, pin(tensor.clone())?));
             received.push(tensor);
         }
-        if self.copies(kind) {
-            // Kernels may still be writing what is sent, or using the memory that receives.
-            form.device
-                .sync()
-                .map_err(failed("finishing the kernels"))?;
-        }
-        let mut copies = Vec::new();
-        let mut rest = [Vec::new(), Vec::new()];
-        for (peer, side, buffer) in buffers {
-            match self.pipes.get(&peer).filter(|_| self.copies(kind)) {
-                Some(pipes) => copies.push(pipes[side].submit(kind as u8, buffer)),
-                None => rest[side].push((peer, buffer)),
-            }
-        }
-        let flight = self.nccl.send_and_receive(rest)?;
-        Ok(Box::new(move || {
-            flight.wait()?;
-            copies.into_iter().try_for_each(|copy| copy.wait())?;
-            Ok(received)
-        }))
+        let flight = self.0.send_and_receive(lists)?;
+        Ok(Box::new(move || flight.wait().map(|()| received)))
     }
 
-    fn waits(&self, kind: Kind) -> bool {
-        self.copies(kind) || self.nccl.host_waits()
+    fn waits(&self) -> bool {
+        self.0.host_waits
     }
 
     fn collective(
@@ -148,15 +104,15 @@ impl Transport for Cuda {
         let start = || -> Result<Transfer, Error> {
             let result = Tensor::empty([len], (&x.device(), x.dtype()));
             let flight = self
-                .nccl
+                .0
                 .collective(collective, [pin(x.clone())?, pin(result.clone())?])?;
             Ok(Box::new(move || flight.wait().map(|()| vec![result])))
         };
-        Some(start())
+        (!self.0.all_are_near()).then(start)
     }
 
     fn drain(&self) -> Result<(), Error> {
-        self.nccl.drain()
+        self.0.drain()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::Device;
 use cubecl::future::block_on;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
-use cudarc::driver::{CudaEvent, CudaStream, DriverError};
+use cudarc::driver::{CudaStream, DriverError};
 use serde::Serialize;
 
 use super::failed;
@@ -96,8 +96,7 @@ impl Timeline {
         result
     }
 
-    /// Lets `enqueue` put a copy on `stream`, and waits for it. The end of that wait places the two
-    /// events on the host's clock.
+    /// Lets `enqueue` put a copy on `stream`, between two events. A later one places them on the host's clock.
     pub fn copy(
         &self,
         (activity, bytes): (Activity, usize),
@@ -105,20 +104,24 @@ impl Timeline {
         enqueue: impl FnOnce() -> Result<(), DriverError>,
     ) -> Result<(), DriverError> {
         if self.pending().is_none() {
-            return enqueue().and_then(|()| stream.synchronize());
+            return enqueue();
         }
-        let mark = || -> Result<CudaEvent, _> { stream.record_event(Some(CU_EVENT_DEFAULT)) };
+        let stream = stream.clone();
+        let mark = move || stream.record_event(Some(CU_EVENT_DEFAULT));
         let before = mark()?;
         let () = enqueue()?;
         let after = mark()?;
-        after.synchronize()?;
-        let end = Instant::now();
-        let length = f64::from(before.elapsed_ms(&after)?);
         self.add(move |start| {
-            let end = ms(end - start);
+            let place = || {
+                let now = mark()?;
+                now.synchronize()?;
+                let passed = ms(start.elapsed());
+                let ago = [before.elapsed_ms(&now)?, after.elapsed_ms(&now)?];
+                Ok::<_, DriverError>(ago.map(|ago| passed - f64::from(ago)))
+            };
             Ok(Span {
                 activity,
-                ms: [end - length, end],
+                ms: place().map_err(failed("timing a copy"))?,
                 bytes,
             })
         });

@@ -1,15 +1,8 @@
 //! The protocol of a window of slots from one rank to another. It knows nothing of CUDA.
 //!
-//! The producer copies a message into the slots in turn and announces each; the consumer pulls an
-//! announced slot and releases it. The producer runs ahead while it has free slots. Each end is a
-//! thread, so neither holds up the thread that launches kernels.
-
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
-
-use crate::Error;
-use crate::link::{Channel, Frame, Mailbox};
+//! The producer copies a message into the slots in turn, and counts the pieces; the consumer pulls
+//! them, and counts too. Each waits on the other's counter. A rank does its steps of an exchange one
+//! after another, so a stream can run them with no help from the host.
 
 /// Memory that stays valid while `_owner` lives.
 pub(super) struct Buffer {
@@ -18,145 +11,100 @@ pub(super) struct Buffer {
     pub _owner: Box<dyn Send>,
 }
 
-#[derive(Clone, Copy)]
+/// What a rank does. A counter is the address of a 32-bit number, which may wrap around.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Until the counter has reached the number.
+    Await(u64, u32),
+    Fill(Move),
+    Pull(Move),
+    /// Sets the counter.
+    Signal(u64, u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Move {
+    pub to: u64,
+    pub from: u64,
+    pub len: usize,
+}
+
+/// One end's view of a window.
 pub(super) struct Window {
     pub address: u64,
-    pub slots: usize,
     pub slot_bytes: usize,
+    /// The counters of the pieces that were filled, and of those that were pulled.
+    pub filled: u64,
+    pub pulled: u64,
+    /// The pieces that this end has steps for.
+    pub pieces: u32,
 }
+
+/// A power of two, so that slots keep their turns when a counter wraps.
+pub(super) const SLOTS: usize = 4;
 
 impl Window {
-    /// The address of the slot that carries the piece with this number.
-    fn slot(self, piece: usize) -> u64 {
-        self.address + (piece % self.slots * self.slot_bytes) as u64
+    /// The address and length of each piece of the `buffers`.
+    fn cut(&self, buffers: &[&Buffer]) -> Vec<(u64, usize)> {
+        let pieces = buffers.iter().flat_map(|buffer| {
+            let starts = (0..buffer.len).step_by(self.slot_bytes);
+            starts.map(|at| {
+                (
+                    buffer.address + at as u64,
+                    self.slot_bytes.min(buffer.len - at),
+                )
+            })
+        });
+        pieces.collect()
     }
 
-    /// The address and length of each piece of `buffer`.
-    fn pieces(self, buffer: &Buffer) -> impl Iterator<Item = (u64, usize)> {
-        let starts = (0..buffer.len).step_by(self.slot_bytes);
-        starts.map(move |at| {
-            (
-                buffer.address + at as u64,
-                self.slot_bytes.min(buffer.len - at),
-            )
-        })
-    }
-}
-
-/// Keeps a window alive, and copies into or out of it.
-pub(super) trait Copier: Send + 'static {
-    /// Returns once the bytes have arrived.
-    ///
-    /// # Safety
-    /// Both ranges are valid, and nothing else writes either or reads `to` meanwhile.
-    unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<(), Error>;
-}
-
-type Job = (u8, Buffer, Sender<Result<(), Error>>);
-
-/// One end of a window. Dropping it waits for its messages.
-pub(super) struct Pipe(Option<(Sender<Job>, JoinHandle<()>)>);
-
-pub(super) struct Receipt(Receiver<Result<(), Error>>);
-
-impl Receipt {
-    /// Returns once the message has left its buffer, or has arrived in it.
-    pub fn wait(self) -> Result<(), Error> {
-        let lost = |_| Err(Error::Device("the thread that copies has ended".into()));
-        self.0.recv().unwrap_or_else(lost)
-    }
-}
-
-impl Pipe {
-    pub fn producer(
-        mailbox: Arc<Mailbox>,
-        peer: usize,
-        window: Window,
-        copier: impl Copier,
-    ) -> Self {
-        Self::new(move |jobs| {
-            let released = || mailbox.take(mailbox.claim(peer, Channel::Released), 0, None);
-            let mut filled = 0;
-            serve(&mailbox, jobs, |tag, buffer| {
-                for (address, len) in window.pieces(buffer) {
-                    if filled >= window.slots {
-                        released()?;
-                    }
-                    // SAFETY: the piece lies in a live buffer, and the slot is new or was released.
-                    unsafe { copier.copy(window.slot(filled), address, len) }?;
-                    let whole = buffer.len.to_le_bytes().into();
-                    mailbox.send(peer, Frame::Message(Channel::Filled, tag, whole));
-                    filled += 1;
-                }
-                Ok(())
-            });
-            // The window must outlive the consumer's last pull.
-            let _ = (0..filled.min(window.slots)).try_for_each(|_| released().map(drop));
-        })
+    /// The next piece's slot and its number, from 1.
+    fn next(&mut self) -> (u64, u32) {
+        let slot = self.address + (self.pieces as usize % SLOTS * self.slot_bytes) as u64;
+        self.pieces = self.pieces.wrapping_add(1);
+        (slot, self.pieces)
     }
 
-    pub fn consumer(
-        mailbox: Arc<Mailbox>,
-        peer: usize,
-        window: Window,
-        copier: impl Copier,
-    ) -> Self {
-        Self::new(move |jobs| {
-            let mut pulled = 0;
-            serve(&mailbox, jobs, |tag, buffer| {
-                for (address, len) in window.pieces(buffer) {
-                    let whole = mailbox.take(mailbox.claim(peer, Channel::Filled), tag, None)?;
-                    if whole != buffer.len.to_le_bytes() {
-                        let reason =
-                            format!("sent rank {} a message of another size", mailbox.rank);
-                        return Err(mailbox.fail(peer, reason));
-                    }
-                    // SAFETY: the piece lies in a live buffer, and the producer leaves an announced
-                    // slot alone until it is released.
-                    unsafe { copier.copy(address, window.slot(pulled), len) }?;
-                    mailbox.send(peer, Frame::Message(Channel::Released, 0, Vec::new()));
-                    pulled += 1;
-                }
-                Ok(())
-            });
-        })
+    fn fill(&mut self, (from, len): (u64, usize)) -> [Step; 3] {
+        let (to, number) = self.next();
+        [
+            Step::Await(self.pulled, number.wrapping_sub(SLOTS as u32)),
+            Step::Fill(Move { to, from, len }),
+            Step::Signal(self.filled, number),
+        ]
     }
 
-    /// Queues a message. Both ends submit the same tags and lengths in the same order.
-    pub fn submit(&self, tag: u8, buffer: Buffer) -> Receipt {
-        let (done, receipt) = channel();
-        if let Some((jobs, _)) = &self.0 {
-            let _ = jobs.send((tag, buffer, done));
-        }
-        Receipt(receipt)
-    }
-
-    fn new(work: impl FnOnce(Receiver<Job>) + Send + 'static) -> Self {
-        let (jobs, queue) = channel();
-        Self(Some((jobs, std::thread::spawn(move || work(queue)))))
+    fn pull(&mut self, (to, len): (u64, usize)) -> [Step; 3] {
+        let (from, number) = self.next();
+        [
+            Step::Await(self.filled, number),
+            Step::Pull(Move { to, from, len }),
+            Step::Signal(self.pulled, number),
+        ]
     }
 }
 
-/// After one failure the two ends disagree on the slots, so it ends the run.
-fn serve(
-    mailbox: &Mailbox,
-    jobs: Receiver<Job>,
-    mut carry: impl FnMut(u8, &Buffer) -> Result<(), Error>,
-) {
-    for (tag, buffer, done) in jobs {
-        let result = mailbox.check().and_then(|()| carry(tag, &buffer));
-        let _ = done
-            .send(result.map_err(|error| mailbox.fail(mailbox.rank, format!("failed: {error}"))));
-    }
-}
-
-impl Drop for Pipe {
-    fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.0.take() {
-            drop(jobs);
-            let _ = thread.join();
+/// A rank's steps in an exchange. Each peer has the window to it and the window from it, with what is
+/// sent and what is received.
+///
+/// A round fills every window, and then pulls from every one. Its fills wait only for the pulls of
+/// earlier rounds, and its pulls only for its fills, so no ranks wait for each other in a circle.
+pub(super) fn steps(peers: Vec<(&mut [Window; 2], [Vec<&Buffer>; 2])>) -> Vec<Step> {
+    let mut sides = [Vec::new(), Vec::new()];
+    for (windows, lists) in peers {
+        for ((side, window), buffers) in sides.iter_mut().zip(windows).zip(lists) {
+            side.push((window.cut(&buffers).into_iter(), window));
         }
     }
+    let mut steps = Vec::new();
+    while sides.iter().flatten().any(|(pieces, _)| pieces.len() > 0) {
+        for (side, step) in sides.iter_mut().zip([Window::fill, Window::pull]) {
+            for (pieces, window) in side {
+                steps.extend(pieces.take(SLOTS).flat_map(|piece| step(window, piece)));
+            }
+        }
+    }
+    steps
 }
 
 #[cfg(test)]

@@ -7,25 +7,10 @@ use std::time::Duration;
 
 use crate::{Error, Timeouts};
 
-/// Messages between two ranks keep their order within a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Channel {
-    /// What the ranks' own calls send.
-    Calls,
-    /// A slot of a window holds data.
-    Filled,
-    /// A slot may be written again.
-    Released,
-}
-
-impl Channel {
-    pub const ALL: [Self; 3] = [Self::Calls, Self::Filled, Self::Released];
-}
-
 #[derive(Debug)]
 pub(crate) enum Frame {
-    /// The tag says what the sender took the message for.
-    Message(Channel, u8, Vec<u8>),
+    /// Messages between two ranks keep their order. The tag says what the sender took the message for.
+    Message(u8, Vec<u8>),
     /// The rank at fault, and what it did.
     Failure(usize, String),
     /// Nothing follows.
@@ -34,13 +19,13 @@ pub(crate) enum Frame {
 
 /// A claim on the next message from a peer, so that messages can be awaited in any order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Ticket(usize, Channel, u64);
+pub(crate) struct Ticket(usize, u64);
 
 #[derive(Default)]
 struct State {
     messages: HashMap<Ticket, (u8, Vec<u8>)>,
-    arrived: HashMap<(usize, Channel), u64>,
-    claimed: HashMap<(usize, Channel), u64>,
+    arrived: HashMap<usize, u64>,
+    claimed: HashMap<usize, u64>,
     gone: Vec<usize>,
     failure: Option<Error>,
 }
@@ -54,10 +39,10 @@ pub(crate) struct Mailbox {
     changed: Condvar,
 }
 
-fn next(counts: &mut HashMap<(usize, Channel), u64>, peer: usize, channel: Channel) -> Ticket {
-    let count = counts.entry((peer, channel)).or_default();
+fn next(counts: &mut HashMap<usize, u64>, peer: usize) -> Ticket {
+    let count = counts.entry(peer).or_default();
     *count += 1;
-    Ticket(peer, channel, *count)
+    Ticket(peer, *count)
 }
 
 impl Mailbox {
@@ -83,9 +68,9 @@ impl Mailbox {
     /// Takes in a frame that has arrived.
     pub fn accept(&self, peer: usize, frame: Frame) {
         match frame {
-            Frame::Message(channel, tag, bytes) => {
+            Frame::Message(tag, bytes) => {
                 let mut state = self.lock();
-                let ticket = next(&mut state.arrived, peer, channel);
+                let ticket = next(&mut state.arrived, peer);
                 state.messages.insert(ticket, (tag, bytes));
             }
             Frame::Failure(rank, reason) => drop(self.fail(rank, reason)),
@@ -94,13 +79,13 @@ impl Mailbox {
         self.changed.notify_all();
     }
 
-    pub fn claim(&self, peer: usize, channel: Channel) -> Ticket {
-        next(&mut self.lock().claimed, peer, channel)
+    pub fn claim(&self, peer: usize) -> Ticket {
+        next(&mut self.lock().claimed, peer)
     }
 
     /// Waits for a message, which must have `tag` and, if that is given, `len` bytes.
     pub fn take(&self, ticket: Ticket, tag: u8, len: Option<usize>) -> Result<Vec<u8>, Error> {
-        let (Ticket(peer, ..), limit) = (ticket, self.timeouts.stall);
+        let (Ticket(peer, _), limit) = (ticket, self.timeouts.stall);
         let mut state = self.wait(limit, |state| {
             state.messages.contains_key(&ticket) || self.has_ended(state, peer)
         });

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub(crate) use handshake::Secret;
 pub use launch::Launch;
-pub(crate) use mailbox::{Channel, Frame, Mailbox};
+pub(crate) use mailbox::{Frame, Mailbox};
 
 /// How long ranks wait for one another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

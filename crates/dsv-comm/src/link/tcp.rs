@@ -9,9 +9,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::thread::{Builder, JoinHandle};
 
 use crate::Timeouts;
-use crate::link::{Channel, Frame, Mailbox};
+use crate::link::{Frame, Mailbox};
 
-/// Types below these are channels.
+/// The types of frames.
+const MESSAGE: u8 = 0;
 const HEARTBEAT: u8 = 253;
 const FAILURE: u8 = 254;
 const GOODBYE: u8 = 255;
@@ -46,7 +47,7 @@ fn speak(stream: &TcpStream, queue: &Receiver<(usize, Frame)>, limits: Timeouts)
     let mut out = BufWriter::new(stream);
     loop {
         let (kind, tag, bytes) = match queue.recv_timeout(limits.silence / BEATS) {
-            Ok((_, Frame::Message(channel, tag, bytes))) => (channel as u8, tag, bytes),
+            Ok((_, Frame::Message(tag, bytes))) => (MESSAGE, tag, bytes),
             Ok((_, Frame::Failure(rank, reason))) => {
                 (FAILURE, 0, format!("{rank} {reason}").into())
             }
@@ -85,8 +86,8 @@ fn deliver(mailbox: &Mailbox, peer: usize, stream: &TcpStream) -> io::Result<()>
             ([FAILURE, _], bytes) => String::from_utf8_lossy(&bytes)
                 .split_once(' ')
                 .and_then(|(rank, reason)| Some(Frame::Failure(rank.parse().ok()?, reason.into()))),
-            ([kind, tag], bytes) => (Channel::ALL.get(usize::from(kind)))
-                .map(|&channel| Frame::Message(channel, tag, bytes)),
+            ([MESSAGE, tag], bytes) => Some(Frame::Message(tag, bytes)),
+            _ => None,
         };
         mailbox.accept(peer, frame.ok_or(ErrorKind::InvalidData)?);
     }

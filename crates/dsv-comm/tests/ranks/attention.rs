@@ -35,8 +35,8 @@ pub struct Case {
     inputs: [Tensor<4>; 4],
     selection: Option<Selection>,
     expected: [Tensor<4>; 4],
-    /// The host's waits for an exchange of tensors, if that is the same for all kinds.
-    pub waits_for_each: Option<u64>,
+    /// The host's waits for an exchange of tensors.
+    pub waits_for_each: u64,
 }
 
 /// The output and the three gradients. `between` runs after the forward pass.
@@ -63,7 +63,7 @@ impl Case {
             expected: both_passes(inputs.clone(), alone, || ()),
             inputs,
             selection,
-            waits_for_each: Some(1),
+            waits_for_each: 1,
         }
     }
 
@@ -109,15 +109,14 @@ impl Case {
         assert_eq!(group.traffic() - between, predicted.backward, "{what}");
         let passes = [turning - first, group.counts() - turning];
         assert_eq!(passes.map(|it| it.exchanges), predicted.exchanges, "{what}");
-        if let Some(each) = self.waits_for_each {
-            let [forward, backward] = predicted.exchanges;
-            let of_masks = u64::from(predicted.forward[Kind::Demands] > 0);
-            let waits = [
-                each * (forward - of_masks) + predicted.host_waits,
-                each * backward,
-            ];
-            assert_eq!(passes.map(|it| it.host_waits), waits, "{what}");
-        }
+        let each = self.waits_for_each;
+        let [forward, backward] = predicted.exchanges;
+        let of_masks = u64::from(predicted.forward[Kind::Demands] > 0);
+        let waits = [
+            each * (forward - of_masks) + predicted.host_waits,
+            each * backward,
+        ];
+        assert_eq!(passes.map(|it| it.host_waits), waits, "{what}");
     }
 }
 

@@ -56,7 +56,7 @@ fn check_every_strategy(
     world: &World,
     dtype: DType,
     device: &Device,
-    waits_for_each: Option<u64>,
+    waits_for_each: u64,
 ) -> String {
     for pattern in [None, patterns()[1]] {
         let mut case = Case::new(pattern, dtype, device);
@@ -74,7 +74,7 @@ fn four_processes_give_one_ranks_results_though_one_is_busy() {
         if world.rank() == 2 {
             std::thread::sleep(2 * SILENCE);
         }
-        check_every_strategy(world, DType::F32, &Device::flex(), Some(1))
+        check_every_strategy(world, DType::F32, &Device::flex(), 1)
     });
     said.inspect(|said| assert_eq!(said, &["done"; 4]));
 }
@@ -200,8 +200,7 @@ fn over_cuda(transport: CudaTransport) {
     };
     let (world, device) = (world.unwrap(), Device::cuda(0));
     world.use_cuda(&device, transport).unwrap();
-    let waits_for_each = (transport == CudaTransport::Nccl).then_some(0);
-    check_every_strategy(&world, DType::BF16, &device, waits_for_each);
+    check_every_strategy(&world, DType::BF16, &device, 0);
     let waits = world.counts().host_waits;
     let own = Tensor::<1>::from_floats([1.0, 2.0, 3.0, 4.0], &device) * world.rank() as f32;
     let sum = [6.0, 12.0, 18.0, 24.0];

@@ -5,8 +5,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list};
 
+use super::cublaslt::hand_over;
 use super::lists::{columns, grid, longest, start, stride};
-use super::stream::hand_over;
 use super::sums::cube_sum;
 
 /// Values that a unit adds up, at least, before another cube joins in.

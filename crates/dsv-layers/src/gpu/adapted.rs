@@ -10,7 +10,6 @@ use dsv_compute::launch::{empty, view};
 use super::linear::{self, as_matrix};
 use super::lists::join;
 use super::product::Product;
-use super::products::Products;
 use crate::layer::Forward;
 
 /// Keeps `x`, the merged weight, and the two factors in the type of `x`.
@@ -20,10 +19,11 @@ pub fn forward(
     computed: bool,
 ) -> Forward<CubeTensor> {
     let [a, b] = [a, b].map(|it| view(&join(from_ref(it), x.dtype), it.meta.shape().clone()));
-    let merged = Products::default().run(Product {
+    let merged = Product {
         scale,
         ..Product::new(&a, &b, [false; 2]).plus(weight, 1.0)
-    });
+    }
+    .run();
     let [batch, tokens, _] = x.meta.shape().dims();
     let outputs = match computed {
         true => linear::forward(x, from_ref(&merged)).outputs,
@@ -42,15 +42,17 @@ pub fn backward(
 ) -> Vec<Option<CubeTensor>> {
     let mut all = linear::backward(x, from_ref(merged), from_ref(d_output), &[wanted[0], false]);
     let [x, dy] = [x, d_output].map(as_matrix);
-    let mut products = Products::default();
-    let before_b = products.run(Product::new(&dy, b, [false, true]));
-    let after_a = products.run(Product::new(&x, a, [false; 2]));
+    let before_b = Product::new(&dy, b, [false, true]).run();
+    let after_a = Product::new(&x, a, [false; 2]).run();
     all.extend([[&x, &before_b], [&after_a, &dy]].map(|[left, right]| {
-        Some(products.run(Product {
-            scale,
-            result: DType::F32,
-            ..Product::new(left, right, [true, false])
-        }))
+        Some(
+            Product {
+                scale,
+                result: DType::F32,
+                ..Product::new(left, right, [true, false])
+            }
+            .run(),
+        )
     }));
     all
 }

@@ -1,13 +1,16 @@
 //! Matrices in FP8 (E4M3), each with a scale that its largest value sets. The scale is a power of
 //! two, and is found anew on every call, so a run has no state for it.
 //!
+//! A large matrix takes its scale from a sample, with room for larger values. If one does not fit, the
+//! matrix is written again with that value's scale, so none is ever clipped.
+//!
 //! cuBLASLt multiplies FP8 only along the rows of both operands. A matrix that is summed over both
 //! of its axes, in one product or another, is therefore written in both layouts.
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, buffer, empty, launch, with_float};
+use dsv_compute::launch::{CUBE, buffer, empty, launch, len, size_bits, with_float};
 use dsv_compute::ptx::pack_fp8;
 
 use super::epilogue::{gelu_sigmoid, gelu_slope};
@@ -18,6 +21,12 @@ pub const ROW_MULTIPLE: usize = 16;
 /// Cubes that search for the largest value, and the units of each.
 const SEARCHERS: u32 = 256;
 const SEARCHER_UNITS: u32 = 1024;
+/// A matrix with more values than this has one in so many stretches of 256 searched. A prime number
+/// meets every column.
+const SEARCHED_WHOLE: usize = 1 << 21;
+const SAMPLE_PERIOD: usize = 17;
+/// The largest value of E4M3.
+const LARGEST: f32 = 448.0;
 /// A unit converts a square of this side, and a cube has this many of them in a row.
 const SIDE: usize = 8;
 
@@ -35,10 +44,10 @@ enum Function {
 }
 
 impl Function {
-    /// The largest input is scaled to under twice this power of two, and E4M3 reaches 448. GELU's
-    /// slope is under 1.13, and its value under twice the larger of the input and the bias.
-    fn top_exponent(self) -> u32 {
-        if self == Self::Gelu { 6 } else { 7 }
+    /// The largest input is scaled to under twice this power of two. GELU's slope is under 1.13, and
+    /// its value under twice the larger of the input and the bias.
+    fn top_exponent(self, sampled: bool) -> u32 {
+        if sampled || self == Self::Gelu { 6 } else { 7 }
     }
 }
 
@@ -85,6 +94,8 @@ fn apply(
         scale: empty(x, [1], DType::F32),
     };
     let sizes = empty(x, [SEARCHERS as usize], DType::U32);
+    let overflow = empty(x, [1], DType::U32);
+    let sampled = len(x) > SEARCHED_WHOLE;
     let across = columns.div_ceil(SIDE * SIDE);
     let down = padded.div_ceil(CUBE as usize);
     let partial = match function {
@@ -100,8 +111,11 @@ fn apply(
             buffer(x),
             buffer(bias),
             buffer(&sizes),
-            if function == Function::Gelu { columns } else { 0 }
+            buffer(&overflow),
+            if function == Function::Gelu { columns } else { 0 },
+            if sampled { SAMPLE_PERIOD } else { 1 }
         );
+        for again in 0..=u32::from(sampled) {
         launch!(
             write_codes::<F>,
             &x.client,
@@ -111,6 +125,7 @@ fn apply(
             buffer(y),
             buffer(bias),
             buffer(&sizes),
+            buffer(&overflow),
             buffer(&out.plain),
             buffer(&out.transposed),
             buffer(&out.scale),
@@ -119,37 +134,41 @@ fn apply(
             columns / SIDE,
             u32::from(layouts[0]),
             if layouts[1] { padded / SIDE } else { 0 },
+            function.top_exponent(sampled && again == 0),
+            again,
             function
         );
+        }
     });
     (out, partial)
 }
 
-/// As integers, sizes keep their order, and NaN is the largest.
-#[cube]
-fn size_bits(x: f32) -> u32 {
-    u32::reinterpret(x) & 0x7FFF_FFFFu32
-}
-
-/// Each cube's largest size, as its bits, among `x` and the first so many `biases`.
-/// It starts at the end, which the kernel before left in the cache, and ends where the next starts.
+/// Each cube's largest size, as its bits, among the first so many `biases` and one in `period`
+/// stretches of `x`. It also clears `overflow`.
 #[cube(launch_unchecked)]
-fn largest_sizes<F: Float>(x: &[Eight<F>], bias: &[f32], sizes: &mut [u32], biases: usize) {
+fn largest_sizes<F: Float>(
+    x: &[Eight<F>],
+    bias: &[f32],
+    sizes: &mut [u32],
+    overflow: &mut [u32],
+    biases: usize,
+    period: usize,
+) {
     let stride = comptime!((SEARCHERS * SEARCHER_UNITS) as usize);
-    let last = x.len() - 1;
     let mut largest = 0u32;
     for at in range_stepped(ABSOLUTE_POS, biases, stride) {
         largest = max(largest, size_bits(bias[at]));
     }
-    for first in range_stepped(ABSOLUTE_POS, x.len(), 2 * stride) {
+    let first = ABSOLUTE_POS / 32 * 32 * period + ABSOLUTE_POS % 32;
+    for at in range_stepped(first, x.len(), period * stride) {
+        let values = Eight::<f32>::cast_from(x[at]);
         #[unroll]
-        for turn in 0..2usize {
-            let values = Eight::<f32>::cast_from(x[last - min(first + turn * stride, last)]);
-            #[unroll]
-            for i in 0..SIDE {
-                largest = max(largest, size_bits(values.extract(i)));
-            }
+        for i in 0..SIDE {
+            largest = max(largest, size_bits(values.extract(i)));
         }
+    }
+    if ABSOLUTE_POS == 0 {
+        overflow[0] = 0u32;
     }
     let mut of_planes = Shared::<[u32]>::new_slice(32usize);
     largest = plane_max(largest);
@@ -182,12 +201,14 @@ fn encode(values: &Array<f32>, #[comptime] first: usize, #[comptime] step: usize
 }
 
 /// `width` and `height` count squares. The height is 0 where the transposed layout is not wanted.
+/// `overflow` gets the largest size that does not fit. Run `again`, it does nothing unless there is one.
 #[cube(launch_unchecked)]
 fn write_codes<F: Float>(
     x: &[Eight<F>],
     y: &[Eight<F>],
     bias: &[Eight<f32>],
     sizes: &[u32],
+    overflow: &mut [Atomic<u32>],
     plain: &mut [Codes],
     transposed: &mut [Codes],
     scale: &mut [f32],
@@ -196,17 +217,25 @@ fn write_codes<F: Float>(
     width: usize,
     writes_plain: u32,
     height: usize,
+    top_exponent: u32,
+    again: u32,
     #[comptime] function: Function,
 ) {
     let mut largest = 0u32;
-    #[unroll]
-    for turn in 0..SEARCHERS / 32 {
-        largest = max(largest, sizes[(32 * turn + UNIT_POS % 32) as usize]);
+    if again == 0 {
+        #[unroll]
+        for turn in 0..SEARCHERS / 32 {
+            largest = max(largest, sizes[(32 * turn + UNIT_POS % 32) as usize]);
+        }
+        largest = plane_max(largest);
+    } else {
+        largest = overflow[0].load();
+        if largest == 0 {
+            terminate!();
+        }
     }
-    largest = plane_max(largest);
     // Both exponents are biased by 127. The cap keeps a product of two scales above 0.
-    let top = comptime!(254 + function.top_exponent());
-    let power = min(top - (largest >> 23), 187u32);
+    let power = min(254u32 + top_exponent - (largest >> 23), 187u32);
     if ABSOLUTE_POS == 0 {
         scale[0] = f32::reinterpret((254u32 - power) << 23) + f32::reinterpret(largest) * 0.0;
     }
@@ -216,6 +245,7 @@ fn write_codes<F: Float>(
     let mut sum = Eight::<f32>::new(0.0f32);
     if column < width {
         let mut values = Array::<f32>::new(comptime!(SIDE * SIDE));
+        let mut own = 0u32;
         #[unroll]
         for line in 0..SIDE {
             let row = band * SIDE + line;
@@ -234,7 +264,11 @@ fn write_codes<F: Float>(
             #[unroll]
             for i in 0..SIDE {
                 values[comptime!(line * SIDE + i)] = loaded.extract(i) * factor;
+                own = max(own, size_bits(loaded.extract(i)));
             }
+        }
+        if own > size_bits(LARGEST * f32::reinterpret((254u32 - power) << 23)) {
+            overflow[0].fetch_max(own);
         }
         #[unroll]
         for line in 0..SIDE {

@@ -6,7 +6,6 @@ use dsv_compute::launch::view;
 
 use super::lists::{join, split};
 use super::product::Product;
-use super::products::Products;
 use crate::layer::Forward;
 
 pub fn as_matrix(x: &CubeTensor) -> CubeTensor {
@@ -23,9 +22,8 @@ pub fn forward(x: &CubeTensor, weights: &[CubeTensor]) -> Forward<CubeTensor> {
         false => split(&join(weights, x.dtype), shape),
     };
     let rows = as_matrix(x);
-    let mut products = Products::default();
     let output = |weight| {
-        let product = products.run(Product::new(&rows, weight, [false, false]));
+        let product = Product::new(&rows, weight, [false, false]).run();
         view(&product, [batch, tokens, width])
     };
     let outputs = kept.iter().map(output).collect();
@@ -41,22 +39,23 @@ pub fn backward(
     wanted: &[bool],
 ) -> Vec<Option<CubeTensor>> {
     let rows = as_matrix(x);
-    let mut products = Products::default();
     let mut all = vec![None];
     for ((weight, d_output), &trains) in weights.iter().zip(d_outputs).zip(&wanted[1..]) {
         let dy = as_matrix(d_output);
         if wanted[0] {
-            let dx = products.run(Product {
+            let dx = Product {
                 addend: all[0].as_ref().map(|earlier| (earlier, 1.0)),
                 ..Product::new(&dy, weight, [false, true])
-            });
+            }
+            .run();
             all[0] = Some(dx);
         }
         all.push(trains.then(|| {
-            products.run(Product {
+            Product {
                 result: DType::F32,
                 ..Product::new(&rows, &dy, [true, false])
-            })
+            }
+            .run()
         }));
     }
     all[0] = all[0].take().map(|dx| view(&dx, x.meta.shape().clone()));

@@ -9,7 +9,6 @@ use dsv_compute::launch::view;
 use super::fp8::{Quantised, quantise, quantise_gelu, quantise_gelu_gradient};
 use super::linear::as_matrix;
 use super::product::Product;
-use super::products::Products;
 use crate::layer::Forward;
 
 /// `a · bᵀ`, from each one's codes and scale.
@@ -33,12 +32,11 @@ fn by_token(x: &CubeTensor, like: &CubeTensor) -> CubeTensor {
 /// Gives matrices, and keeps the transposed `x` and then each weight, each as its codes and its scale.
 fn outputs(x: Quantised, weights: &[CubeTensor], tracked: bool) -> Forward<CubeTensor> {
     let weights = Vec::from_iter(weights.iter().map(|it| quantise(it, [tracked, true])));
-    let mut products = Products::default();
     let mut outputs = Vec::new();
     let mut kept = vec![x.transposed, x.scale.clone()];
     for weight in weights {
         let transposed = [&weight.transposed, &weight.scale];
-        outputs.push(products.run(product([&x.plain, &x.scale], transposed)));
+        outputs.push(product([&x.plain, &x.scale], transposed).run());
         kept.extend([weight.plain, weight.scale]);
     }
     Forward { outputs, kept }
@@ -47,21 +45,22 @@ fn outputs(x: Quantised, weights: &[CubeTensor], tracked: bool) -> Forward<CubeT
 /// The gradients of `x`, as a matrix, and of the weights.
 fn gradients(kept: &[CubeTensor], d: &[Quantised], wanted: &[bool]) -> Vec<Option<CubeTensor>> {
     let (x, weights) = kept.as_chunks::<2>().0.split_first().expect("x is kept");
-    let mut products = Products::default();
     let mut all = vec![None];
     for ((weight, dy), &trains) in weights.iter().zip(d).zip(&wanted[1..]) {
         if wanted[0] {
-            let dx = products.run(Product {
+            let dx = Product {
                 addend: all[0].as_ref().map(|earlier| (earlier, 1.0)),
                 ..product([&dy.plain, &dy.scale], weight.each_ref())
-            });
+            }
+            .run();
             all[0] = Some(dx);
         }
         all.push(trains.then(|| {
-            products.run(Product {
+            Product {
                 result: DType::F32,
                 ..product(x.each_ref(), [&dy.transposed, &dy.scale])
-            })
+            }
+            .run()
         }));
     }
     all

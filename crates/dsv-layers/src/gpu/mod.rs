@@ -21,8 +21,6 @@ mod lists;
 pub mod muon;
 mod norm;
 mod product;
-mod products;
-mod stream;
 mod sums;
 
 use burn::backend::tensor::FloatTensor;

@@ -14,7 +14,6 @@ use dsv_compute::launch::{
 use super::adamw::follow;
 use super::lists::{grid, longest, start, stride};
 use super::product::Product;
-use super::products::Products;
 use super::sums::cube_sum;
 
 /// Each iteration maps a singular value `s` to `a s + b s³ + c s⁵`.
@@ -94,46 +93,42 @@ pub fn orthogonalise(matrices: CubeTensor, [rows, columns]: [usize; 2]) -> CubeT
 /// norm, which is the root of its Gram matrix's trace.
 fn iterate(x: &CubeTensor, tall: bool, iterations: usize, normalise: bool) -> CubeTensor {
     let [a, b, c] = COEFFICIENTS;
-    let mut products = Products::default();
     // `z` is held without its `a`, which rounding would blur.
-    let apply = |products: &mut Products, z: &CubeTensor, to: &CubeTensor| {
-        products.run(Product::new(z, to, [false; 2]).plus(to, a))
-    };
-    let mut gram = products.run(Product::new(x, x, [tall, !tall]));
+    let apply = |z: &CubeTensor, to: &CubeTensor| Product::new(z, to, [false; 2]).plus(to, a).run();
+    let mut gram = Product::new(x, x, [tall, !tall]).run();
     let traces = normalise.then(|| {
-        products.flush();
         let traces = traces(&gram);
         shift_and_scale(&gram, 0.0, Some((&traces, 1.0)));
         traces
     });
     let mut factor = None;
     for iteration in 1..=iterations {
-        let z = products.run(Product {
+        let z = Product {
             scale: c,
             ..Product::new(&gram, &gram, [false; 2]).plus(&gram, b)
-        });
+        }
+        .run();
         if iterations == 1 && !normalise {
             let [left, right] = if tall { [x, &z] } else { [&z, x] };
-            return products.run(Product::new(left, right, [false; 2]).plus(x, a));
+            return Product::new(left, right, [false; 2]).plus(x, a).run();
         }
         if iteration < iterations {
-            let half = apply(&mut products, &z, &gram);
-            gram = apply(&mut products, &z, &half);
+            let half = apply(&z, &gram);
+            gram = apply(&z, &half);
         }
         factor = Some(match factor {
-            Some(earlier) => apply(&mut products, &z, &earlier),
+            Some(earlier) => apply(&z, &earlier),
             None => {
-                products.flush();
                 shift_and_scale(&z, a, traces.as_ref().map(|traces| (traces, 0.5)));
                 z
             }
         });
     }
     let factor = factor.expect("there is an iteration");
-    products.run(match tall {
-        true => Product::new(x, &factor, [false, true]),
-        false => Product::new(&factor, x, [false; 2]),
-    })
+    match tall {
+        true => Product::new(x, &factor, [false, true]).run(),
+        false => Product::new(&factor, x, [false; 2]).run(),
+    }
 }
 
 /// Of each matrix in `[count, side, side]`.

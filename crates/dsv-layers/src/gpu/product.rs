@@ -1,4 +1,4 @@
-//! One matrix product, and its form in Burn's operations.
+//! One matrix product, on cuBLASLt or in Burn's operations.
 
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
@@ -40,7 +40,12 @@ impl<'a> Product<'a> {
         Self { addend, ..self }
     }
 
-    pub fn by_burn(&self) -> CubeTensor {
+    /// On cuBLASLt where that can.
+    pub fn run(self) -> CubeTensor {
+        super::cublaslt::multiply(&self).unwrap_or_else(|| self.by_burn())
+    }
+
+    fn by_burn(&self) -> CubeTensor {
         assert!(
             self.fp8.is_none(),
             "cuBLASLt has no FP8 product of these shapes; set precision to mixed"

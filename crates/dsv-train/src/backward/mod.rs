@@ -6,7 +6,8 @@
 mod sums;
 
 use burn::module::Module;
-use burn::tensor::{Gradients, Tensor, TensorData};
+use burn::tensor::{Gradients, Tensor};
+use dsv_compute::HostTensor;
 use dsv_dit::{BlockModel, Rope, SelfAttention, flow_loss};
 use dsv_layers::with_gradient;
 use dsv_pipeline::ShardedModel;
@@ -47,15 +48,6 @@ impl Leaves {
     }
 }
 
-/// One of a model's two ways to run a block.
-type Run<M> = fn(
-    &<M as BlockModel>::Block,
-    Tensor<3>,
-    &[Tensor<3>],
-    &Rope,
-    &dyn SelfAttention,
-) -> Result<Tensor<3>, dsv_dit::Error>;
-
 /// A block's forward pass, with its graph.
 struct Traced<B> {
     block: B,
@@ -68,7 +60,7 @@ enum Kept<B> {
     Graph(Box<Traced<B>>),
     Input(Box<Tensor<3>>),
     /// The input, on the host.
-    Offloaded(TensorData),
+    Offloaded(Box<HostTensor>),
 }
 
 pub(crate) struct Pass<'a, M> {
@@ -102,19 +94,13 @@ impl<M: BlockModel> Pass<'_, M> {
         let conditioning = Vec::from_iter(tracked.iter().cloned().map(Tensor::inner));
         let leaves = |x| Leaves::new(x, &conditioning, embedding_trains);
         let trace = |block: M::Block, x, again| {
-            let (run, attention): (Run<M>, _) = match again {
-                true => (M::recompute_block, self.again),
-                false => (M::forward_block, self.attention),
-            };
             let block = block.train();
             let leaves = leaves(x);
-            let output = run(
-                &block,
-                leaves.x.clone(),
-                &leaves.conditioning,
-                self.rope,
-                attention,
-            )?;
+            let (x, conditioning) = (leaves.x.clone(), &leaves.conditioning);
+            let output = match again {
+                true => M::recompute_block(&block, x, conditioning, self.rope, self.again),
+                false => M::forward_block(&block, x, conditioning, self.rope, self.attention),
+            }?;
             Ok::<_, Error>(Traced {
                 block,
                 leaves,
@@ -126,8 +112,15 @@ impl<M: BlockModel> Pass<'_, M> {
         let mut kept = Vec::new();
         for (index, block) in self.model.blocks(0..layers).enumerate() {
             if index < recomputed {
+                // The copy runs under this block, and lets go of the input when that is launched.
+                let mut _leaving = None;
                 kept.push(match index < self.offloaded_blocks {
-                    true => Kept::Offloaded(dsv_compute::offload(x.clone()).map_err(failed)?),
+                    true => {
+                        let stored;
+                        (stored, _leaving) =
+                            HostTensor::offload(x.clone().reshape([-1])).map_err(failed)?;
+                        Kept::Offloaded(Box::new(stored))
+                    }
                     false => Kept::Input(Box::new(x.clone())),
                 });
                 x = M::forward_block(&block?, x, &conditioning, self.rope, self.attention)?;
@@ -153,22 +146,24 @@ impl<M: BlockModel> Pass<'_, M> {
 
         let mut blocks = self.model.blocks((0..recomputed).rev());
         let mut recompute = |x| trace(blocks.next().expect("one for each input")?, x, true);
-        for (index, kept) in kept.into_iter().enumerate().rev() {
+        while let Some(last) = kept.pop() {
+            if let Some(Kept::Offloaded(next)) = kept.last_mut() {
+                next.prefetch().map_err(failed)?;
+            }
             let Traced {
                 block,
                 leaves,
                 output,
-            } = match kept {
+            } = match last {
                 Kept::Graph(traced) => *traced,
                 Kept::Input(x) => recompute(*x)?,
-                Kept::Offloaded(x) => recompute(Tensor::from_data(
-                    x,
-                    (self.model.device(), upstream.dtype()),
-                ))?,
+                Kept::Offloaded(x) => {
+                    recompute(x.into_floats().map_err(failed)?.reshape(upstream.shape()))?
+                }
             };
             let mut found = with_gradient(output, upstream).backward();
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(index + 1, gradients(&block, &mut found))?;
+            sums.add(kept.len() + 1, gradients(&block, &mut found))?;
         }
 
         if embedding_trains {

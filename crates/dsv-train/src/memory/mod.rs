@@ -19,6 +19,10 @@ pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
 const USABLE: f64 = 0.9;
 /// What the kept graphs may take on a device that does not tell its memory.
 const BLIND_GRAPHS: f64 = 4.0 * GIB;
+/// From this length and width on, attention is worth keeping, and a block outlasts its input's way to the host.
+const OFFLOADING_PAYS: [usize; 2] = [16_384, 1_536];
+/// The share of the host's free memory that inputs may take only to make room for attention.
+const HOST_SHARE: f64 = 0.25;
 
 /// How a step uses memory.
 #[derive(Clone)]
@@ -49,6 +53,8 @@ pub(crate) struct Room {
     pub limit: Option<f64>,
     /// Whether the host's memory is another than the device's.
     pub has_host: bool,
+    /// The host's free bytes, if they are known.
+    pub host: Option<f64>,
     pub ranks: usize,
 }
 
@@ -67,6 +73,7 @@ impl Room {
             budget,
             limit,
             has_host: compute.kind != DeviceChoice::Cpu,
+            host: free_host_bytes().map(|it| it as f64),
             ranks: ranks.count(),
         }
     }
@@ -113,25 +120,37 @@ impl Room {
         let (streamed, memory) =
             self.streaming::<M>(config, Work::Train, tokens, |it| it.peak(least))?;
         let layers = config.model.layers;
-        // The host waits for each input that it takes or gives back, so this is the last resort.
         let most = if self.has_host {
             layers.saturating_sub(least.max(1))
         } else {
             0
         };
-        let is_enough = |&count: &usize| {
-            self.budget
-                .is_none_or(|budget| memory.offloading(count).peak(least) <= budget)
+        let savable = |kept: usize| {
+            if self.ranks == 1 {
+                layers.saturating_sub(kept)
+            } else {
+                0
+            }
         };
-        let offloaded = config
-            .train
-            .offload_blocks
-            .or_else(|| (0..most).find(is_enough))
-            .unwrap_or(most);
+        let fewest = |saved| {
+            let peak = |count| memory.offloading(count).peak_saving(least, saved);
+            let is_enough = |&count: &usize| self.budget.is_none_or(|budget| peak(count) <= budget);
+            (0..most).find(is_enough).unwrap_or(most)
+        };
+        let [long, wide] = OFFLOADING_PAYS;
+        let pays = self.dtype == DType::BF16 && tokens >= long && config.dit().width() >= wide;
+        let welcome = self
+            .host
+            .map_or(most, |free| (HOST_SHARE * free / memory.input()) as usize);
+        let wanted = if pays {
+            fewest(savable(least)).min(welcome)
+        } else {
+            0
+        };
+        let offloaded = config.train.offload_blocks.unwrap_or(fewest(0).max(wanted));
         let memory = memory.offloading(offloaded);
         let room = self.budget.unwrap_or(memory.peak(1) + BLIND_GRAPHS);
         // A byte spares more time as attention's output than in a graph, so outputs come first.
-        let savable = |kept| if self.ranks == 1 { layers - kept } else { 0 };
         let fits = |kept, saved| memory.peak_saving(kept, saved) <= room;
         let most = (1..=layers).rfind(|&kept| fits(kept, savable(kept)));
         let kept = config.train.keep_blocks.or(most).unwrap_or(1).min(layers);

@@ -114,7 +114,8 @@ impl Optimizer {
         let mut means = Slots::of(std::mem::take(&mut self.mean));
         let mut values = Slots::of(values);
         let mut averages = Slots::of(self.average.take().unwrap_or_default());
-        for (shape, batch) in muon::batches(&self.matrices, &device) {
+        let ranks = step.shards.map_or(1, Group::ranks);
+        for (shape, batch) in muon::batches(&self.matrices, &device, ranks) {
             let (momenta, directions) =
                 muon.accumulate(means.take(&batch), gradients.take(&batch), step.dtype);
             means.put(&batch, momenta);

@@ -25,10 +25,11 @@ pub(super) fn matrix(weight: &Weight) -> Option<[usize; 2]> {
     }
 }
 
-/// The indices of the parameters that have a shape in `matrices`, in batches of one shape.
+/// The indices of the parameters that have a shape in `matrices`, in batches of one shape for so many `ranks`.
 pub(super) fn batches(
     matrices: &[Option<[usize; 2]>],
     device: &Device,
+    ranks: usize,
 ) -> Vec<([usize; 2], Vec<usize>)> {
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (index, shape) in matrices.iter().enumerate() {
@@ -36,14 +37,14 @@ pub(super) fn batches(
     }
     let values = batch_values(device);
     let batches = alike.iter().flat_map(|(&shape, indices)| {
-        let batches = indices.chunks((values / (shape[0] * shape[1])).max(1));
+        let batches = indices.chunks((values / (shape[0] * shape[1])).max(1) * ranks);
         batches.map(move |batch| (shape, batch.to_vec()))
     });
     batches.collect()
 }
 
 /// The updates of `count` matrices from their `directions`, both end to end. With `shards`, those
-/// are this rank's part of each matrix.
+/// are this rank's part of each matrix, and the ranks share the matrices out.
 pub(super) fn updates(
     directions: Tensor<1>,
     count: usize,
@@ -54,17 +55,15 @@ pub(super) fn updates(
         return Ok(orthogonalise(directions, shape));
     };
     let len = shape[0] * shape[1];
-    let ranks = group.ranks();
-    let each = len.div_ceil(ranks);
-    let by_rank = group
-        .start_all_gather(directions)?
-        .wait()?
-        .reshape([ranks, count, each]);
-    let whole = by_rank
-        .swap_dims(0, 1)
-        .reshape([count, ranks * each])
-        .narrow(1, 0, len);
-    let updates = orthogonalise(whole.reshape([count * len]), shape);
-    let own = updates.split(len, 0).into_iter().map(|it| group.shard(it));
-    Ok(Tensor::cat(own.collect(), 0))
+    let update = |whole: Tensor<2>| {
+        let [count, padded] = whole.dims();
+        let matrices = whole.clone().narrow(1, 0, len).reshape([count * len]);
+        let updates = orthogonalise(matrices, shape).reshape([count, len]);
+        match padded == len {
+            true => updates,
+            false => whole.slice_assign([0..count, 0..len], updates),
+        }
+    };
+    let parts = directions.reshape([count, len.div_ceil(group.ranks())]);
+    Ok(group.map_rows(parts, update)?.reshape([-1]))
 }

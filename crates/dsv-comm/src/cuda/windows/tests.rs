@@ -1,92 +1,100 @@
-//! The protocol on host memory. It guards against a slot that is overwritten before it is pulled.
+//! The protocol on host memory. It guards against a slot that is overwritten before it is pulled, and
+//! against ranks that wait for each other for ever.
 
-use std::sync::Mutex;
+use std::collections::{HashMap, VecDeque};
+
+use dsv_random::Key;
 
 use super::*;
-use crate::{Timeouts, World};
 
-const WINDOW: Window = Window {
-    address: 0,
-    slots: 3,
-    slot_bytes: 7,
-};
+const RANKS: usize = 3;
+const SLOT_BYTES: usize = 7;
+/// The counters wrap during the test.
+const FIRST: u32 = u32::MAX - 10;
 
-/// Addresses are indices. The window comes first.
-#[derive(Clone)]
-struct Memory(Arc<Mutex<Vec<u8>>>);
-
-impl Copier for Memory {
-    unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<(), Error> {
-        let from = from as usize..from as usize + len;
-        self.0.lock().unwrap().copy_within(from, to as usize);
-        Ok(())
+fn window(from: usize, to: usize) -> Window {
+    let pair = from * RANKS + to;
+    Window {
+        address: (pair * SLOTS * SLOT_BYTES) as u64,
+        slot_bytes: SLOT_BYTES,
+        filled: 2 * pair as u64,
+        pulled: 2 * pair as u64 + 1,
+        pieces: FIRST,
     }
 }
 
-impl Memory {
-    fn place(&self, bytes: &[u8]) -> Buffer {
-        let mut memory = self.0.lock().unwrap();
-        memory.extend(bytes);
-        Buffer {
-            address: (memory.len() - bytes.len()) as u64,
-            len: bytes.len(),
-            _owner: Box::new(()),
+/// Addresses are indices into `memory`, where the windows come first.
+fn place(memory: &mut Vec<u8>, bytes: &[u8]) -> Buffer {
+    memory.extend(bytes);
+    Buffer {
+        address: (memory.len() - bytes.len()) as u64,
+        len: bytes.len(),
+        _owner: Box::new(()),
+    }
+}
+
+/// Each turn, a rank that `key` picks goes on for as long as it can.
+fn run(mut queues: Vec<VecDeque<Step>>, memory: &mut [u8], key: Key) {
+    let mut counters = HashMap::new();
+    let is_ready = |step: Option<&Step>, counters: &HashMap<u64, u32>| match step {
+        Some(Step::Await(at, number)) => {
+            counters.get(at).unwrap_or(&FIRST).wrapping_sub(*number) as i32 >= 0
+        }
+        step => step.is_some(),
+    };
+    for turn in 0.. {
+        if !queues.iter().any(|it| is_ready(it.front(), &counters)) {
+            break;
+        }
+        let queue = &mut queues[key.bits(turn) as usize % RANKS];
+        while is_ready(queue.front(), &counters) {
+            match queue.pop_front().unwrap() {
+                Step::Fill(Move { to, from, len }) | Step::Pull(Move { to, from, len }) => {
+                    memory.copy_within(from as usize..from as usize + len, to as usize);
+                }
+                Step::Signal(at, number) => drop(counters.insert(at, number)),
+                Step::Await(..) => {}
+            }
         }
     }
-}
-
-fn connected() -> (Pipe, Pipe, Memory, Vec<World>) {
-    let worlds = World::threads(2, Timeouts::default()).unwrap();
-    let memory = Memory(Arc::new(Mutex::new(vec![0; 21])));
-    let producer = Pipe::producer(worlds[0].mailbox().clone(), 1, WINDOW, memory.clone());
-    let consumer = Pipe::consumer(worlds[1].mailbox().clone(), 0, WINDOW, memory.clone());
-    (producer, consumer, memory, worlds)
+    assert!(queues.iter().all(VecDeque::is_empty), "the ranks are stuck");
 }
 
 #[test]
-fn messages_of_any_length_arrive_whole_while_the_producer_runs_ahead() {
-    let (producer, consumer, memory, worlds) = connected();
-    let message = |len: usize| (0..len).map(|at| (at * 31 + len) as u8).collect::<Vec<_>>();
-    let messages = [14, 1, 7, 22, 1000, 6, 21].map(message);
-    let mut sent = messages
-        .iter()
-        .map(|it| producer.submit(5, memory.place(it)));
-    // The first two fill the window, and leave although nothing has been asked for.
-    sent.by_ref()
-        .take(2)
-        .for_each(|receipt| receipt.wait().unwrap());
-    let sent: Vec<_> = sent.collect();
-    for expected in &messages {
-        let buffer = memory.place(&vec![0; expected.len()]);
-        let at = buffer.address as usize;
-        consumer.submit(5, buffer).wait().unwrap();
-        assert_eq!(memory.0.lock().unwrap()[at..], expected[..]);
-    }
-    sent.into_iter().for_each(|receipt| receipt.wait().unwrap());
-    drop((producer, consumer));
-    assert_eq!(worlds[0].check(), Ok(()));
-}
-
-#[test]
-fn a_producer_with_a_full_window_names_a_consumer_that_left() {
-    let (producer, _consumer, memory, mut worlds) = connected();
-    let receipt = producer.submit(0, memory.place(&[1; 22]));
-    worlds.pop();
-    assert!(matches!(receipt.wait(), Err(Error::Lost { rank: 1, .. })));
-}
-
-#[test]
-fn a_message_of_another_length_fails_at_both_ends() {
-    let (producer, consumer, memory, _worlds) = connected();
-    let sent = producer.submit(0, memory.place(&[1; 100]));
-    let received = consumer.submit(0, memory.place(&[0; 99]));
-    for receipt in [received, sent] {
-        assert!(
-            receipt
-                .wait()
-                .unwrap_err()
-                .to_string()
-                .contains("another size")
-        );
+fn messages_of_any_length_arrive_whole_at_any_pace_of_the_ranks() {
+    for seed in 0..50 {
+        let key = Key::new(seed, "windows");
+        let mut memory = vec![0; RANKS * RANKS * SLOTS * SLOT_BYTES];
+        let mut windows: [[_; RANKS]; RANKS] = std::array::from_fn(|rank| {
+            std::array::from_fn(|peer| [window(rank, peer), window(peer, rank)])
+        });
+        let mut queues = vec![VecDeque::new(); RANKS];
+        let mut expected = Vec::new();
+        for exchange in 0..4 {
+            let pairs = (0..2 * RANKS * RANKS).map(|at| (at / RANKS % RANKS, at % RANKS, at));
+            let mut messages = Vec::new();
+            for (from, to, at) in pairs.filter(|(from, to, _)| from != to) {
+                let key = key.with(exchange).with(at as u64);
+                let len = [0, 1, 7, 28, 29, 200][key.bits(0) as usize % 6];
+                let bytes = Vec::from_iter((1..=len).map(|at| key.bits(at) as u8));
+                let ends = [&bytes, &vec![0; bytes.len()]].map(|it| place(&mut memory, it));
+                expected.push((ends[1].address as usize, bytes));
+                messages.push(([from, to], ends));
+            }
+            for (rank, windows) in windows.iter_mut().enumerate() {
+                let of = |pair, side: usize| {
+                    let own = messages.iter().filter(|it| it.0 == pair);
+                    own.map(|it| &it.1[side]).collect()
+                };
+                let peers = windows.iter_mut().enumerate();
+                let peers =
+                    peers.map(|(peer, it)| (it, [of([rank, peer], 0), of([peer, rank], 1)]));
+                queues[rank].extend(steps(peers.collect()));
+            }
+        }
+        run(queues, &mut memory, key);
+        for (at, bytes) in expected {
+            assert_eq!(memory[at..][..bytes.len()], bytes, "seed {seed}");
+        }
     }
 }

@@ -12,7 +12,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, zeros};
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, size_bits, zeros};
 use half::bf16;
 
 use super::ptx::{Words, pack, shuffle};
@@ -110,12 +110,6 @@ fn dot(a: Eight, b: Eight) -> f32 {
         sum += shuffle::<f32>(sum, comptime!(1u32 << bit).runtime(), "bfly");
     }
     sum
-}
-
-/// As integers, sizes keep their order, and NaN is the largest.
-#[cube]
-fn size_bits(x: f32) -> u32 {
-    u32::reinterpret(x) & 0x7FFF_FFFFu32
 }
 
 /// For each head, the largest value of K and the largest squared norm of a row of V.

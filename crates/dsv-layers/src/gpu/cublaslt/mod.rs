@@ -7,16 +7,17 @@ mod plan;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::client::Client;
 use cudarc::cublaslt::{result, sys};
+use cudarc::driver::result::malloc_sync;
 use dsv_compute::launch::empty;
+use dsv_compute::stream::{Failure, KernelStreams};
 
 use super::product::Product;
-use super::stream::{Call, Failure, SideStream};
 use plan::{Plan, Shapes, WORKSPACE_BYTES};
 
 pub fn has_cublaslt(device: &CubeDevice) -> bool {
@@ -25,54 +26,47 @@ pub fn has_cublaslt(device: &CubeDevice) -> bool {
     matches!(device, CubeDevice::Cuda(_)) && *FOUND
 }
 
-/// Products on one device that are planned, and not yet on its stream.
-#[derive(Default)]
-pub struct Queue {
-    device: Option<(usize, Client)>,
-    calls: Vec<Call>,
+/// Launches it. Returns the result, or `None` if there is no library or it has no kernel for these shapes.
+pub fn multiply(product: &Product) -> Option<CubeTensor> {
+    let (CubeDevice::Cuda(device), true) = (&product.a.device, has_cublaslt(&product.a.device))
+    else {
+        return None;
+    };
+    with_library(device.index, &product.a.client, |library| {
+        library.multiply(product)
+    })
 }
 
-impl Queue {
-    /// The result to be, or `None` if there is no library or it has no kernel for these shapes.
-    pub fn push(&mut self, product: &Product) -> Option<CubeTensor> {
-        let (CubeDevice::Cuda(device), true) = (&product.a.device, has_cublaslt(&product.a.device))
-        else {
-            return None;
-        };
-        let own = || (device.index, product.a.client.clone());
-        let device = self.device.get_or_insert_with(own);
-        let (call, out) = with_library(device, |library| library.plan(product))?;
-        self.calls.push(call);
-        Some(out)
-    }
-
-    pub fn submit(&mut self) {
-        if let Some(device) = self.device.take() {
-            let calls = std::mem::take(&mut self.calls);
-            with_library(&device, |library| library.side.submit(calls));
-        }
+/// Gives a CUDA device the launches so far, which CubeCL would hold until it has 32.
+pub fn hand_over(like: &CubeTensor) {
+    if let CubeDevice::Cuda(device) = &like.device
+        && let Ok(streams) = KernelStreams::of(device.index, &like.client)
+    {
+        streams.hand_over();
     }
 }
 
 fn with_library<T>(
-    (index, client): &(usize, Client),
+    index: usize,
+    client: &Client,
     work: impl FnOnce(&mut Library) -> Result<T, Failure>,
 ) -> T {
     static LIBRARIES: LazyLock<Mutex<HashMap<usize, Library>>> = LazyLock::new(Mutex::default);
     let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
-    let done = match libraries.entry(*index) {
+    let done = match libraries.entry(index) {
         Entry::Occupied(known) => work(known.into_mut()),
-        Entry::Vacant(new) => Library::new(*index, client).and_then(|it| work(new.insert(it))),
+        Entry::Vacant(new) => Library::new(index, client).and_then(|it| work(new.insert(it))),
     };
     // A Burn operation has no way to return an error.
     done.unwrap_or_else(|error| panic!("a matrix product failed: {error}"))
 }
 
-/// One device's handle, workspace and plans. They last as long as the process.
+/// One device's handle, workspaces and plans. They last as long as the process.
 struct Library {
-    side: SideStream,
+    streams: Arc<KernelStreams>,
     handle: sys::cublasLtHandle_t,
-    workspace: u64,
+    /// The address of each stream's.
+    workspaces: Arc<Mutex<HashMap<usize, u64>>>,
     plans: HashMap<Shapes, Option<Plan>>,
 }
 
@@ -81,16 +75,17 @@ unsafe impl Send for Library {}
 
 impl Library {
     fn new(index: usize, client: &Client) -> Result<Self, Failure> {
-        let side = SideStream::new(index, client)?;
+        let streams = KernelStreams::of(index, client)?;
+        streams.context().bind_to_thread()?;
         Ok(Self {
             handle: result::create_handle()?,
-            workspace: side.stream().alloc_zeros::<u8>(WORKSPACE_BYTES)?.leak(),
-            side,
+            workspaces: Arc::default(),
+            streams,
             plans: HashMap::new(),
         })
     }
 
-    fn plan(&mut self, product: &Product) -> Result<Option<(Call, CubeTensor)>, Failure> {
+    fn multiply(&mut self, product: &Product) -> Result<Option<CubeTensor>, Failure> {
         let Product { a, b, .. } = *product;
         let [flip_a, flip_b] = product.transposed;
         let [rows, columns] = [
@@ -110,10 +105,10 @@ impl Library {
         let plan = match self.plans.entry(shapes) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => {
-                let context = self.side.stream().context();
+                let context = self.streams.context();
                 context.bind_to_thread()?;
                 let hopper = context.compute_capability()? == (9, 0);
-                *new.insert(Plan::new(self.handle, self.workspace, shapes, hopper)?)
+                *new.insert(Plan::new(self.handle, shapes, hopper)?)
             }
         };
         let Some(plan) = plan else {
@@ -123,10 +118,19 @@ impl Library {
         let factors = [product.scale, factor];
         let mut tensors = vec![b, a, addend, &out];
         tensors.extend(product.fp8.into_iter().flatten().rev());
-        let call = Call::new(&tensors, move |stream, addresses| {
-            Ok(plan.enqueue(addresses, factors, stream.cu_stream().cast())?)
-        });
-        Ok(Some((call, out)))
+        let bindings = tensors.iter().map(|x| x.handle.clone().binding());
+        let workspaces = self.workspaces.clone();
+        self.streams
+            .submit(bindings.collect(), move |stream, addresses| {
+                let mut workspaces = workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+                let workspace = match workspaces.entry(stream as usize) {
+                    Entry::Occupied(known) => *known.get(),
+                    // SAFETY: the library writes its workspace before it reads it.
+                    Entry::Vacant(new) => *new.insert(unsafe { malloc_sync(WORKSPACE_BYTES) }?),
+                };
+                Ok(plan.enqueue(addresses, factors, (stream.cast(), workspace))?)
+            })?;
+        Ok(Some(out))
     }
 }
 

@@ -38,7 +38,6 @@ pub struct Shapes {
 #[derive(Clone, Copy)]
 pub struct Plan {
     handle: sys::cublasLtHandle_t,
-    workspace: u64,
     description: sys::cublasLtMatmulDesc_t,
     layouts: Layouts,
     algorithm: sys::cublasLtMatmulAlgo_t,
@@ -183,7 +182,6 @@ impl Plan {
     /// `None` if the library has no kernel for these shapes.
     pub fn new(
         handle: sys::cublasLtHandle_t,
-        workspace: u64,
         shapes: Shapes,
         hopper: bool,
     ) -> Result<Option<Self>, CublasError> {
@@ -212,7 +210,6 @@ impl Plan {
         let first = candidates(handle, description, layouts)?.first().copied();
         Ok(algorithm.or(first).map(|algorithm| Self {
             handle,
-            workspace,
             description,
             layouts,
             algorithm,
@@ -225,7 +222,7 @@ impl Plan {
         &self,
         addresses: &[u64],
         [alpha, beta]: [f32; 2],
-        stream: sys::cudaStream_t,
+        (stream, workspace): (sys::cudaStream_t, u64),
     ) -> Result<(), CublasError> {
         let [b, a, addend, out] = [0, 1, 2, 3].map(|at| addresses[at] as *mut c_void);
         let scales = [
@@ -235,8 +232,8 @@ impl Plan {
         for (name, address) in scales.into_iter().zip(&addresses[4..]) {
             describe(self.description, name, address)?;
         }
-        // SAFETY: the layouts were made from these tensors' shapes, and the side stream keeps
-        // CubeCL off their memory until the product is done.
+        // SAFETY: the layouts were made from these tensors' shapes, and the stream is the one that
+        // orders all other uses of their memory and of the workspace.
         unsafe {
             result::matmul(
                 self.handle,
@@ -252,7 +249,7 @@ impl Plan {
                 out,
                 self.layouts[2],
                 &raw const self.algorithm,
-                self.workspace as *mut c_void,
+                workspace as *mut c_void,
                 WORKSPACE_BYTES,
                 stream,
             )
