@@ -43,6 +43,7 @@ mod group;
 mod link;
 mod node;
 mod planning;
+mod rows;
 mod split;
 mod tensors;
 mod transport;

@@ -9,6 +9,9 @@ use crate::{Cluster, Job, Routing, Strategy, Work};
 /// Activations are bf16.
 pub(crate) const VALUE_BYTES: f64 = 2.0;
 
+/// Joining two parts of attention in f32, either way, moves as much as so many copies of the queries.
+const MERGE_COPIES: f64 = 10.0;
+
 /// Columns of a low-rank key.
 const PREDICTOR_RANK: f64 = 16.0;
 
@@ -67,6 +70,7 @@ impl<'a> Grid<'a> {
         let remote = keys - self.queries;
         let pair = 2.0 * self.row;
         let unpacking = kernels.copy(load.heads * keys * pair);
+        let merging = kernels.copy(MERGE_COPIES * load.heads * self.queries * self.row);
         let [forward, backward] = match self.strategy.routing {
             _ if hp_groups == 1.0 => work.map(|work| work + CALL_SECONDS),
             Routing::Direct => work.map(|work| {
@@ -77,7 +81,7 @@ impl<'a> Grid<'a> {
                 // attention the next one's.
                 let far = work * (1.0 - 1.0 / hp_groups);
                 let ends = work.max(wire / chunks + far).max(wire + far / chunks);
-                let packing = kernels.copy(bytes) + unpacking;
+                let packing = kernels.copy(bytes) + unpacking + merging;
                 ends + wire * links.interference + packing + (1.0 + chunks) * CALL_SECONDS
             }),
             // On the way back, gradients travel with the keys.
@@ -85,7 +89,7 @@ impl<'a> Grid<'a> {
                 let bytes = load.heads * self.queries * pair;
                 let wire = tensors * (bytes * links.to_next + links.latency);
                 let step = work / hp_groups + CALL_SECONDS + kernels.copy(bytes);
-                step + (hp_groups - 1.0) * (step.max(wire) + wire * links.interference)
+                step + (hp_groups - 1.0) * ((step + merging).max(wire) + wire * links.interference)
             }),
             Routing::AllGather => work.map(|work| {
                 let wire = load.heads * remote * pair * links.spread + links.latency;

@@ -1,0 +1,164 @@
+//! Builds a `[batch, heads, tokens, width]` tensor from heads and spans of others, in one pass over the values.
+
+use burn::tensor::{Device, Tensor, TensorData};
+use burn_cubecl::kernel::into_contiguous;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, with_float};
+use dsv_compute::{cube_device, from_primitive, primitive};
+
+/// Lists of heads and of spans, end to end. A GPU has a copy.
+pub(crate) struct Table {
+    entries: Vec<u32>,
+    uploaded: Option<Handle>,
+    /// The tokens in a span.
+    span: usize,
+}
+
+/// Where a block of rows lies in a tensor: its first batch item, and where the table starts to list
+/// its heads and its spans.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub item: usize,
+    pub heads: usize,
+    pub spans: usize,
+}
+
+pub(crate) struct Block {
+    pub source: Tensor<4>,
+    pub from: Place,
+    pub to: Place,
+    /// Its batch items, heads and tokens.
+    pub sizes: [usize; 3],
+}
+
+/// A [`Place`] in a tensor of so many heads and tokens.
+#[derive(Clone, Copy, CubeType, CubeLaunch)]
+struct Side {
+    item: usize,
+    head_list: usize,
+    span_list: usize,
+    heads: usize,
+    tokens: usize,
+}
+
+impl Table {
+    pub fn new(entries: impl Iterator<Item = usize>, span: usize, device: &Device) -> Self {
+        let entries = Vec::from_iter(entries.map(|it| it as u32));
+        let upload =
+            |cube: cubecl::Device| cube.client().create_from_slice(u32::as_bytes(&entries));
+        Self {
+            uploaded: cube_device(device).map(upload),
+            entries,
+            span,
+        }
+    }
+
+    /// The `blocks` cover all of `shape`, and each lies within its source. There is at least one.
+    pub fn assemble(&self, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
+        match &self.uploaded {
+            Some(table) => self.on_gpu(table, shape, blocks),
+            None => self.on_cpu(shape, blocks),
+        }
+    }
+
+    fn on_cpu(&self, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
+        let (device, dtype) = (blocks[0].source.device(), blocks[0].source.dtype());
+        let row = shape[3] * dtype.size();
+        let mut bytes = vec![0; shape[..3].iter().product::<usize>() * row];
+        for block in blocks {
+            let [items, heads, tokens] = block.sizes;
+            let sides = [(block.from, block.source.dims()), (block.to, shape)];
+            let source = block.source.into_data();
+            for (line, span) in (0..items * heads)
+                .flat_map(|line| (0..tokens.div_ceil(self.span)).map(move |span| (line, span)))
+            {
+                let [from, to] = sides.map(|(place, [_, all_heads, all_tokens, _])| {
+                    let head = self.entries[place.heads + line % heads] as usize;
+                    let token = self.entries[place.spans + span] as usize * self.span;
+                    (((place.item + line / heads) * all_heads + head) * all_tokens + token) * row
+                });
+                let len = self.span.min(tokens - span * self.span) * row;
+                bytes[to..][..len].copy_from_slice(&source.as_bytes()[from..][..len]);
+            }
+        }
+        Tensor::from_data(
+            TensorData::from_bytes_vec(bytes, shape, dtype),
+            (&device, dtype),
+        )
+    }
+
+    fn on_gpu(&self, table: &Handle, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
+        let mut out = None;
+        for block in blocks {
+            let side = |place: Place, [_, heads, tokens, _]: [usize; 4]| {
+                SideLaunch::new(place.item, place.heads, place.spans, heads, tokens)
+            };
+            let from = side(block.from, block.source.dims());
+            let source = into_contiguous(primitive(block.source.reshape([-1])));
+            let len = shape.iter().product::<usize>();
+            let out = &*out.get_or_insert_with(|| empty(&source, [len], source.dtype));
+            let lanes = (16 / out.dtype.size()).min(1 << shape[3].trailing_zeros());
+            let [items, heads, tokens] = block.sizes;
+            let vectors = items * heads * tokens * shape[3] / lanes;
+            // SAFETY: the handle was made from that many entries.
+            let table = unsafe { BufferArg::from_raw_parts(table.clone(), self.entries.len()) };
+            with_float!(F of out, launch!(
+                copy_rows::<F>,
+                &out.client,
+                cubes_for(&out.client, vectors, CUBE),
+                CUBE,
+                lanes,
+                buffer(&source),
+                buffer(out),
+                table,
+                from,
+                side(block.to, shape),
+                vectors,
+                heads,
+                tokens,
+                self.span,
+                shape[3] / lanes
+            ));
+        }
+        from_primitive(out.expect("there is a block")).reshape(shape)
+    }
+}
+
+#[cube]
+fn row_of(
+    side: &Side,
+    table: &[u32],
+    item: usize,
+    head: usize,
+    token: usize,
+    #[comptime] span: usize,
+) -> usize {
+    let line = (side.item + item) * side.heads + table[side.head_list + head] as usize;
+    line * side.tokens + table[side.span_list + token / span] as usize * span + token % span
+}
+
+#[cube(launch_unchecked)]
+fn copy_rows<F: Float, N: Size>(
+    source: &[Vector<F, N>],
+    out: &mut [Vector<F, N>],
+    table: &[u32],
+    from: &Side,
+    to: &Side,
+    vectors: usize,
+    heads: usize,
+    tokens: usize,
+    #[comptime] span: usize,
+    #[comptime] width: usize,
+) {
+    if ABSOLUTE_POS < vectors {
+        let row = ABSOLUTE_POS / width;
+        let column = ABSOLUTE_POS % width;
+        let line = row / tokens;
+        let token = row % tokens;
+        let item = line / heads;
+        let head = line % heads;
+        let read = row_of(from, table, item, head, token, span) * width + column;
+        out[row_of(to, table, item, head, token, span) * width + column] = source[read];
+    }
+}
