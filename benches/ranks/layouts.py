@@ -5,10 +5,8 @@ Arguments that this script does not know go to `dsv train`: name a trained run w
 
 import argparse
 
-from steps import first_steps
+from steps import COUNTED_STEP, first_steps
 
-# The first step that has its bytes counted.
-COUNTED_STEP = 7
 LAYOUTS = ["frames", "patches", "strips"]
 # Every rank has all heads, and no block sends its keys again to be recomputed.
 JOB = ["parallel.head_ranks=1", "train.keep_blocks=1000", "attention.sparse_below=1"]

@@ -7,10 +7,10 @@ Arguments that this script does not know go to `dsv train`.
 import argparse
 import statistics
 
-from steps import first_steps
+from steps import COUNTED_STEP, first_steps
 
-# The first steps compile kernels, and the seventh has the counts.
-UNTIMED_STEPS, STEPS, COUNTED_STEP = 3, 9, 7
+# The first steps compile kernels.
+UNTIMED_STEPS, STEPS = 3, 9
 JOB = [
     "model.preset=wan-1.3b",
     "data.size=32x256x256",

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 POLL_SECONDS = 0.05
+# The first step that has its bytes and exchanges counted.
+COUNTED_STEP = 7
 
 
 def first_steps(dsv: str, count: int, settings: list[str], flags: list[str]) -> list[dict[str, Any]]:
