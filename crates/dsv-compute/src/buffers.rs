@@ -3,8 +3,14 @@
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, DispatchDevice};
 use burn::tensor::{Device, Tensor};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{Cube, CubeBackend};
+use burn_cubecl::{Cube, CubeBackend, CubeDevice};
+use cubecl::device_handle::DeviceHandle;
+use cubecl::future::block_on;
+
+use crate::launch::unpadded;
+use crate::stream::Server;
 
 /// A backend whose tensors are CubeCL's, or stand for them.
 #[diagnostic::on_unimplemented(
@@ -69,4 +75,26 @@ pub fn primitive(tensor: Tensor<1>) -> CubeTensor {
 /// Undoes [`primitive`].
 pub fn from_primitive(buffer: CubeTensor) -> Tensor<1> {
     Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
+}
+
+/// The f32 `values`, and the result of `meanwhile`. The host does not wait for what that launches.
+pub fn read_beside<T>(
+    values: Tensor<1>,
+    meanwhile: impl FnOnce() -> T,
+) -> (Result<Vec<f32>, String>, T) {
+    if cube_device(&values.device()).is_none() {
+        let values = values.try_into_vec_as();
+        return (values.map_err(|error| error.to_string()), meanwhile());
+    }
+    let buffer = into_contiguous(primitive(values));
+    let reading = buffer.client.read_async(vec![unpadded(&buffer)]);
+    let result = meanwhile();
+    // CubeCL's thread would hold the last launches until it has 32.
+    if let CubeDevice::Cuda(_) = buffer.device {
+        DeviceHandle::<Server>::new(buffer.client.service_id().device).flush_queue();
+    }
+    let floats =
+        |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it)));
+    let values = block_on(reading).map(|bytes| floats(&bytes[0]));
+    (values.map_err(|error| error.to_string()), result)
 }

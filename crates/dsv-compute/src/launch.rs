@@ -103,7 +103,7 @@ pub fn upload(client: &Client, values: &[u32]) -> BufferArg {
 }
 
 /// A tensor's handle without the padding that Burn gives it on CUDA.
-fn unpadded(tensor: &CubeTensor) -> cubecl::server::Handle {
+pub(crate) fn unpadded(tensor: &CubeTensor) -> cubecl::server::Handle {
     let bytes = (len(tensor) * tensor.dtype.size()) as u64;
     let padding = tensor.handle.size_in_used().saturating_sub(bytes);
     tensor.handle.clone().offset_end(padding)

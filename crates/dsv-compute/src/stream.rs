@@ -97,11 +97,6 @@ impl KernelStreams {
         self.run(|stream| Ok(stream.is_null())).unwrap_or(true)
     }
 
-    /// CubeCL's thread takes launches 32 at a time. This gives it those so far.
-    pub fn hand_over(&self) {
-        self.server.flush_queue();
-    }
-
     fn serve<T>(
         &self,
         server: &mut Server,

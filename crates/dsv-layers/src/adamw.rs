@@ -9,7 +9,7 @@ use crate::gpu::{adamw, owned};
 use crate::path::fused_parameters;
 
 /// The numbers of one optimiser step.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AdamWStep {
     /// Counts from 1.
@@ -24,6 +24,9 @@ pub struct AdamWStep {
     pub weight_decay: f32,
     /// Multiplies the gradient, to clip it. At first 1.
     pub gradient_scale: f32,
+    /// One f32 on the device that multiplies the gradient too, so that the host need not wait for a
+    /// norm. If it is negative, the step changes nothing. At first none.
+    pub clip: Option<Tensor<1>>,
     /// How much the moving average keeps of itself. At first 0.
     pub average_decay: f32,
 }
@@ -55,6 +58,13 @@ pub(crate) fn tensors(buffers: Vec<CubeTensor>) -> Vec<Tensor<1>> {
     buffers.into_iter().map(from_primitive).collect()
 }
 
+/// For the plain forms, which wait for it. `None` if the step changes nothing, or the device has failed.
+pub(crate) fn read_clip(clip: &Option<Tensor<1>>) -> Option<f32> {
+    let Some(clip) = clip else { return Some(1.0) };
+    let values = clip.clone().try_into_vec_as::<f32>().ok()?;
+    Some(values[0]).filter(|&it| it >= 0.0)
+}
+
 #[track_caller]
 pub(crate) fn assert_alike(first: &[Tensor<1>], second: &[Tensor<1>]) {
     let lengths = |list| <[_]>::iter(list).map(|x: &Tensor<1>| (x.dims(), x.dtype()));
@@ -74,23 +84,33 @@ impl AdamWStep {
             epsilon: 1e-8,
             weight_decay: 0.0,
             gradient_scale: 1.0,
+            clip: None,
             average_decay: 0.0,
         }
     }
 
     /// The state after this step.
     #[must_use]
-    pub fn apply(self, state: AdamWState, gradients: Vec<Tensor<1>>) -> AdamWState {
+    pub fn apply(&self, state: AdamWState, gradients: Vec<Tensor<1>>) -> AdamWState {
         let lists = [state.values, state.means, state.squares, state.averages];
         for list in &lists[..3 + usize::from(!lists[3].is_empty())] {
             assert_alike(list, &gradients);
         }
         let [values, means, squares, averages] = if fused_parameters(&gradients) {
             let lists = lists.map(to_change);
-            adamw::step(&to_read(gradients), &lists, self.factors());
+            adamw::step(
+                &to_read(gradients),
+                &lists,
+                &to_read(self.clip.clone()),
+                self.factors(),
+            );
             lists.map(tensors)
+        } else if let Some(clip) = read_clip(&self.clip) {
+            let mut factors = self.factors();
+            factors.gradient_scale *= clip;
+            plain(factors, lists, gradients)
         } else {
-            plain(self.factors(), lists, gradients)
+            lists
         };
         AdamWState {
             values,
@@ -100,7 +120,7 @@ impl AdamWStep {
         }
     }
 
-    fn factors(self) -> adamw::Factors {
+    fn factors(&self) -> adamw::Factors {
         let [mean_bias, square_bias] = self.betas.map(|beta| 1.0 - beta.powf(self.number as f32));
         adamw::Factors {
             gradient_scale: self.gradient_scale,

@@ -299,7 +299,10 @@ impl Case {
         };
         let mut state = step.apply(state, random());
         state.averages = random();
-        let state = step.apply(state, random());
+        for clip in [0.4, -1.0] {
+            step.clip = Some(Tensor::from_floats([clip], &state.values[0].device()));
+            state = step.apply(state, random());
+        }
         let all = [state.values, state.means, state.squares, state.averages];
         let norm = squared_norm(&all.concat());
         let all = all.into_iter().map(|list| Tensor::cat(list, 0));
@@ -318,9 +321,14 @@ impl Case {
                 (0..count).map(|_| inputs.parameter([shape[0] * shape[1]]).inner() * scale),
             )
         };
-        let (momenta, directions) = step.accumulate(random(1.0), random(1.0), dtype);
-        let updates = orthogonalise(directions, shape);
-        let [values, averages] = step.descend([random(0.01), random(0.01)], updates, shape);
+        let [mut momenta, mut values, mut averages] = [1.0, 0.01, 0.01].map(&mut random);
+        for clip in [0.4, -1.0] {
+            step.clip = Some(Tensor::from_floats([clip], &values[0].device()));
+            let directions;
+            (momenta, directions) = step.accumulate(momenta, random(1.0), dtype);
+            [values, averages] =
+                step.descend([values, averages], orthogonalise(directions, shape), shape);
+        }
         let all = [momenta, values, averages].map(|list| Tensor::cat(list, 0).unsqueeze());
         all.into()
     }

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 use dsv_compute::from_primitive;
 
-use crate::adamw::{assert_alike, follow, tensors, to_change, to_read};
+use crate::adamw::{assert_alike, follow, read_clip, tensors, to_change, to_read};
 use crate::gpu::muon::{self, COEFFICIENTS, ITERATIONS, LEAST_NORM};
 use crate::path::{fused, fused_parameters, on_gpu};
 
@@ -47,7 +47,7 @@ fn in_quads(tensor: &Tensor<1>) -> bool {
 /// The numbers of one optimiser step. It has three parts: [`accumulate`](Self::accumulate),
 /// [`orthogonalise`] and [`descend`](Self::descend). The first and the last work on any part
 /// of each matrix, and take flat f32 tensors of one length. There is at least one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MuonStep {
     /// The learning rate, on AdamW's scale.
@@ -58,6 +58,9 @@ pub struct MuonStep {
     pub weight_decay: f32,
     /// Multiplies the gradient, to clip it. At first 1.
     pub gradient_scale: f32,
+    /// One f32 on the device that multiplies the gradient too, so that the host need not wait for a
+    /// norm. If it is negative, the step changes nothing. At first none.
+    pub clip: Option<Tensor<1>>,
     /// How much the moving average keeps of itself. At first 0.
     pub average_decay: f32,
 }
@@ -70,13 +73,14 @@ impl MuonStep {
             momentum: 0.95,
             weight_decay: 0.0,
             gradient_scale: 1.0,
+            clip: None,
             average_decay: 0.0,
         }
     }
 
     /// The new momenta, and the Nesterov directions end to end in `dtype`.
     pub fn accumulate(
-        self,
+        &self,
         momenta: Vec<Tensor<1>>,
         gradients: Vec<Tensor<1>>,
         dtype: DType,
@@ -85,11 +89,20 @@ impl MuonStep {
         if fused_matrices(&momenta) {
             let momenta = to_change(momenta);
             let factors = [self.gradient_scale, self.momentum];
-            let directions = muon::accumulate(&momenta, &to_read(gradients), factors, dtype);
+            let directions = muon::accumulate(
+                &momenta,
+                &to_read(gradients),
+                &to_read(self.clip.clone()),
+                factors,
+                dtype,
+            );
             return (tensors(momenta), from_primitive(directions));
         }
+        let Some(clip) = read_clip(&self.clip) else {
+            return (momenta, Tensor::cat(gradients, 0).zeros_like().cast(dtype));
+        };
         let accumulate = |(momentum, gradient): (Tensor<1>, Tensor<1>)| {
-            let gradient = gradient * self.gradient_scale;
+            let gradient = gradient * (self.gradient_scale * clip);
             let momentum = momentum * self.momentum + gradient.clone();
             (momentum.clone(), momentum * self.momentum + gradient)
         };
@@ -100,7 +113,7 @@ impl MuonStep {
     /// The values and any moving averages after a step against `updates`, which are the
     /// orthogonalised directions of matrices of this `shape`.
     pub fn descend(
-        self,
+        &self,
         [values, averages]: [Vec<Tensor<1>>; 2],
         updates: Tensor<1>,
         shape: [usize; 2],
@@ -117,8 +130,16 @@ impl MuonStep {
         if fused_matrices(&values) && in_quads(&updates) {
             let [values, averages] = [values, averages].map(to_change);
             let factors = [kept, distance, self.average_decay];
-            muon::descend(&values, &averages, &to_read([updates])[0], factors);
+            muon::descend(
+                &values,
+                &averages,
+                &to_read([updates])[0],
+                &to_read(self.clip.clone()),
+                factors,
+            );
             return [values, averages].map(tensors);
+        } else if read_clip(&self.clip).is_none() {
+            return [values, averages];
         }
         let updates = updates.cast(DType::F32).split(each, 0);
         let moved = |(value, update): (Tensor<1>, Tensor<1>)| value * kept - update * distance;

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use burn::tensor::Tensor;
+use dsv_compute::read_beside;
 use dsv_dit::{BlockModel, flow_loss};
 use dsv_layers::squared_norm;
 use dsv_pipeline::{Pipeline, ShardedModel};
@@ -10,7 +11,7 @@ use dsv_pipeline::{Pipeline, ShardedModel};
 use crate::backward::{Pass, Reduction, Sums};
 use crate::checkpoint::Progress;
 use crate::config::{Config, Weights};
-use crate::device::read;
+use crate::device::failed;
 use crate::loader::Loader;
 use crate::memory::Plan;
 use crate::optimizer::{Optimizer, Update};
@@ -131,34 +132,36 @@ impl<M: BlockModel> TrainState<M> {
         backward: Backward,
         ranks: &Ranks,
     ) -> Result<(Self, Metrics), Error> {
-        // The host takes the model apart while the device is still in the backward pass.
-        let (hollow, values) = Hollow::of(self.pipeline.model.local);
-        let totals = read(backward.totals)?;
-        let (loss, norm) = (totals[0], totals[1].sqrt());
-        if let [_, _, sparse, dense] = totals[..] {
-            self.pipeline.attention.compare(sparse, dense);
-        }
         let config = &self.config.train;
         let progress = &mut self.progress;
         progress.step += 1;
         let rate = schedule::learning_rate(config, progress.step);
+        let update = Update {
+            gradients: backward.gradients,
+            totals: backward.totals.clone(),
+            rate,
+            number: progress.step - progress.skipped,
+            dtype: self.pipeline.dtype,
+            shards: self.pipeline.model.sharding.sharers(),
+        };
+        // The update is launched before the loss is known, and runs while the host starts the next step.
+        let model = Hollow::of(self.pipeline.model.local);
+        let (totals, model) = read_beside(backward.totals, || {
+            self.optimizer.step(model, update, config)
+        });
+        let totals = totals.map_err(failed)?;
+        self.pipeline.model.local = model?;
+        let (loss, norm) = (totals[0], totals[1].sqrt());
+        if let [_, _, sparse, dense] = totals[..] {
+            self.pipeline.attention.compare(sparse, dense);
+        }
         let skipped = !(loss + norm).is_finite();
         if skipped {
             progress.skipped += 1;
             progress.skipped_in_a_row += 1;
             self.pipeline.attention.discard_step();
-            self.pipeline.model.local = hollow.fill(values);
         } else {
             progress.skipped_in_a_row = 0;
-            let update = Update {
-                gradients: backward.gradients,
-                norm,
-                rate,
-                number: progress.step - progress.skipped,
-                dtype: self.pipeline.dtype,
-                shards: self.pipeline.model.sharding.sharers(),
-            };
-            self.pipeline.model.local = self.optimizer.step((hollow, values), update, config)?;
         }
         let watch = backward.watch;
         watch.lap(|parts| &mut parts.optimizer);

@@ -5,7 +5,6 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list};
 
-use super::cublaslt::hand_over;
 use super::lists::{columns, grid, longest, start, stride};
 use super::sums::cube_sum;
 
@@ -30,8 +29,13 @@ fn lanes(tensors: &[CubeTensor]) -> usize {
     if in_quads { 4 } else { 1 }
 }
 
-/// Updates the values, means, squares and any averages in place.
-pub fn step(gradients: &[CubeTensor], state: &[Vec<CubeTensor>; 4], factors: Factors) {
+/// Updates the values, means, squares and any averages in place. `clip` is as for [`clip_factor`].
+pub fn step(
+    gradients: &[CubeTensor],
+    state: &[Vec<CubeTensor>; 4],
+    clip: &[CubeTensor],
+    factors: Factors,
+) {
     let client = &gradients[0].client;
     let lanes = lanes(gradients);
     let most = longest(client, 5);
@@ -48,6 +52,7 @@ pub fn step(gradients: &[CubeTensor], state: &[Vec<CubeTensor>; 4], factors: Fac
             list(part(1)),
             list(part(2)),
             list(part(3)),
+            list(clip),
             FactorsLaunch::new(
                 factors.gradient_scale,
                 factors.keep_mean,
@@ -59,15 +64,26 @@ pub fn step(gradients: &[CubeTensor], state: &[Vec<CubeTensor>; 4], factors: Fac
                 factors.epsilon
             )
         );
-        if gradients.len() == most {
-            hand_over(&gradients[0]);
-        }
     }
 }
 
 #[cube]
 pub fn follow<N: Size>(old: Vector<f32, N>, new: Vector<f32, N>, keep: f32) -> Vector<f32, N> {
     old * Vector::new(keep) + new * Vector::new(1.0f32 - keep)
+}
+
+/// The one value in `clip`, or 1 if that is empty. The unit ends here if the value is negative.
+#[cube]
+pub fn clip_factor(clip: &Sequence<Box<[f32]>>) -> f32 {
+    let mut factor = 1.0f32;
+    let given = clip.len();
+    if comptime!(given > 0) {
+        factor = clip.index(0usize)[0];
+        if factor < 0.0 {
+            terminate!();
+        }
+    }
+    factor
 }
 
 #[cube(launch_unchecked)]
@@ -77,14 +93,16 @@ fn adamw<N: Size>(
     means: &mut Sequence<Box<[Vector<f32, N>]>>,
     squares: &mut Sequence<Box<[Vector<f32, N>]>>,
     averages: &mut Sequence<Box<[Vector<f32, N>]>>,
+    clip: &Sequence<Box<[f32]>>,
     factors: &Factors,
 ) {
+    let scale = factors.gradient_scale * clip_factor(clip);
     let averaged = averages.len();
     #[unroll]
     for i in 0..gradients.len() {
         if CUBE_POS_Y as usize == i {
             for at in range_stepped(start(), gradients.index(i).len(), stride()) {
-                let gradient = gradients.index(i)[at] * Vector::new(factors.gradient_scale);
+                let gradient = gradients.index(i)[at] * Vector::new(scale);
                 let mean = follow(means.index(i)[at], gradient, factors.keep_mean);
                 let square = follow(
                     squares.index(i)[at],

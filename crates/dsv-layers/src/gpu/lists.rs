@@ -12,7 +12,7 @@ use dsv_compute::launch::{
 /// The kernel has a copy of its body for each tensor, so longer lists compile more slowly.
 const LONGEST: usize = 16;
 /// Bindings that a launch needs beside its lists.
-const OTHER_BINDINGS: usize = 2;
+const OTHER_BINDINGS: usize = 3;
 
 /// The most tensors in each of so many `lists` of one launch.
 pub fn longest(client: &Client, lists: usize) -> usize {

@@ -11,7 +11,7 @@ use dsv_compute::launch::{
     CUBE, Quad, buffer, cubes_for, empty, launch, len, list, view, with_float,
 };
 
-use super::adamw::follow;
+use super::adamw::{clip_factor, follow};
 use super::lists::{grid, longest, start, stride};
 use super::product::Product;
 use super::sums::cube_sum;
@@ -32,6 +32,7 @@ const SQUARE_ROUNDS: &[usize] = &[1; ITERATIONS];
 pub fn accumulate(
     momenta: &[CubeTensor],
     gradients: &[CubeTensor],
+    clip: &[CubeTensor],
     [gradient_scale, keep]: [f32; 2],
     dtype: DType,
 ) -> CubeTensor {
@@ -46,6 +47,7 @@ pub fn accumulate(
             list(gradients.iter().skip(index * most).take(most)),
             list(momenta),
             buffer(&directions),
+            list(clip),
             index * most,
             gradient_scale,
             keep
@@ -59,16 +61,18 @@ fn nesterov<F: Float>(
     gradients: &Sequence<Box<[Quad]>>,
     momenta: &mut Sequence<Box<[Quad]>>,
     directions: &mut [Vector<F, Const<4>>],
+    clip: &Sequence<Box<[f32]>>,
     first: usize,
     gradient_scale: f32,
     keep: f32,
 ) {
+    let scale = gradient_scale * clip_factor(clip);
     let quads = gradients.index(0usize).len();
     #[unroll]
     for i in 0..gradients.len() {
         if CUBE_POS_Y as usize == i {
             for at in range_stepped(start(), quads, stride()) {
-                let gradient = gradients.index(i)[at] * Quad::new(gradient_scale);
+                let gradient = gradients.index(i)[at] * Quad::new(scale);
                 let sum = momenta.index(i)[at] * Quad::new(keep) + gradient;
                 momenta.index_mut(i)[at] = sum;
                 directions[(first + i) * quads + at] =
@@ -210,6 +214,7 @@ pub fn descend(
     values: &[CubeTensor],
     averages: &[CubeTensor],
     updates: &CubeTensor,
+    clip: &[CubeTensor],
     [keep_value, distance, keep_average]: [f32; 3],
 ) {
     let most = longest(&updates.client, 2);
@@ -222,6 +227,7 @@ pub fn descend(
             buffer(updates),
             list(values),
             list(averages.iter().skip(index * most).take(most)),
+            list(clip),
             index * most,
             keep_value,
             distance,
@@ -235,11 +241,13 @@ fn subtract_updates<F: Float>(
     updates: &[Vector<F, Const<4>>],
     values: &mut Sequence<Box<[Quad]>>,
     averages: &mut Sequence<Box<[Quad]>>,
+    clip: &Sequence<Box<[f32]>>,
     first: usize,
     keep_value: f32,
     distance: f32,
     keep_average: f32,
 ) {
+    clip_factor(clip);
     let quads = values.index(0usize).len();
     let averaged = averages.len();
     #[unroll]

@@ -31,7 +31,8 @@ pub(crate) struct Optimizer {
 /// A step's gradients and what is to be done with them.
 pub(crate) struct Update<'a> {
     pub gradients: Vec<Tensor<1>>,
-    pub norm: f32,
+    /// The loss and the gradients' squared norm. Unless both are finite, nothing changes.
+    pub totals: Tensor<1>,
     pub rate: f32,
     /// Counts the updates from 1, which leaves out skipped steps.
     pub number: u64,
@@ -78,6 +79,15 @@ impl Slots {
     }
 }
 
+/// What the gradients are multiplied by, or -1 where the step is skipped.
+fn clip(totals: Tensor<1>, limit: f32) -> Tensor<1> {
+    let [loss, norm] = [0, 1].map(|at| totals.clone().narrow(0, at, 1));
+    let norm = norm.sqrt();
+    let is_finite = (loss + norm.clone()).abs().lower_equal_elem(f32::MAX);
+    let factor = (norm.full_like(limit) / norm).clamp_max(1.0);
+    factor.full_like(-1.0).mask_where(is_finite, factor)
+}
+
 impl Optimizer {
     pub fn new(model: &impl Module, matrices: Vec<Option<[usize; 2]>>, averaging: bool) -> Self {
         let values = values(model);
@@ -103,9 +113,9 @@ impl Optimizer {
     ) -> Result<M, Error> {
         let mut adamw = AdamWStep::new(step.number, step.rate);
         let mut muon = MuonStep::new(step.rate);
-        adamw.gradient_scale = (config.clip_norm / step.norm).min(1.0);
+        adamw.clip = Some(clip(step.totals, config.clip_norm));
         adamw.average_decay = ema_decay(config, step.number);
-        muon.gradient_scale = adamw.gradient_scale;
+        muon.clip = adamw.clip.clone();
         muon.average_decay = adamw.average_decay;
         muon.weight_decay = config.weight_decay;
 

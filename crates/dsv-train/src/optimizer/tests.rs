@@ -38,7 +38,7 @@ fn follow(shape: [usize; 2], muon: bool, mut reference: ModuleOptimizer) {
         let gradient = gradient.clone() * norm / gradient.square().sum().sqrt().unsqueeze();
         let gradients = vec![gradient.clone().flatten(0, 1)];
         let step = Update {
-            norm: read(squared_norm(&gradients)).unwrap()[0].sqrt(),
+            totals: squared_norm(&gradients).repeat_dim(0, 2),
             gradients,
             rate,
             number,

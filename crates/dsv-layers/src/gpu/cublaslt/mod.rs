@@ -37,15 +37,6 @@ pub fn multiply(product: &Product) -> Option<CubeTensor> {
     })
 }
 
-/// Gives a CUDA device the launches so far, which CubeCL would hold until it has 32.
-pub fn hand_over(like: &CubeTensor) {
-    if let CubeDevice::Cuda(device) = &like.device
-        && let Ok(streams) = KernelStreams::of(device.index, &like.client)
-    {
-        streams.hand_over();
-    }
-}
-
 fn with_library<T>(
     index: usize,
     client: &Client,
