@@ -132,7 +132,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if timeline {
         timeline::run(out)?;
     }
-    Ok(())
+    // CubeCL's thread panics if it still has work when CUDA shuts down.
+    Ok(burn::tensor::Device::cuda(0).sync()?)
 }
 
 fn save(report: &impl Serialize, path: &Path) -> anyhow::Result<()> {

@@ -27,12 +27,13 @@ pub fn run(device: &Device, dtype: DType, depth: Depth, mut report: impl FnMut(S
     for case in shapes.iter().flat_map(|&shape| cases(shape)) {
         report(case.to_string(), case.check(device, dtype));
     }
-    if dtype == DType::BF16 && depth == Depth::Large {
-        // Products of so many tokens get another algorithm.
-        let case = Case {
-            kind: Kind::LongLinear,
-            shape: [1, 28_003, 6, 128],
-        };
+    // From some size on, FP8 takes its scale from a sample, and products get another algorithm.
+    let (kind, shape) = match depth {
+        Depth::Large => (Kind::LongLinear, [1, 28_003, 6, 128]),
+        _ => (Kind::Fp8Outlier, [1, 2_203, 8, 128]),
+    };
+    if dtype == DType::BF16 && depth != Depth::Quick {
+        let case = Case { kind, shape };
         report(case.to_string(), case.check(device, dtype));
     }
     if dtype == DType::BF16 && depth == Depth::Full {

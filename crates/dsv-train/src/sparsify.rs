@@ -119,8 +119,11 @@ fn defaults(model: &Path, given: &Settings, report: &mut Report) -> Result<Setti
     own.set("train.steps", steps)?;
     own.set("train.decay_steps", steps.max(STEPS))?;
     own.set("train.weight_decay", 0.0)?;
-    if matches!(preset, Preset::Tiny | Preset::Small) {
-        own.set("train.learning_rate", config.train.learning_rate / 10.0)?;
+    // These presets fine-tune at the rate of pretraining, whose noise would exceed the gap to be closed.
+    match preset {
+        Preset::Tiny => own.set("train.learning_rate", config.train.learning_rate / 10.0)?,
+        Preset::Small => own.set("train.learning_rate", config.train.learning_rate / 30.0)?,
+        _ => {}
     }
     own.set("sample.every", 0)?;
     own.set("data.hold_out_from", 0)?;
