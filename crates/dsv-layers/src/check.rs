@@ -30,7 +30,7 @@ pub fn run(device: &Device, dtype: DType, depth: Depth, mut report: impl FnMut(S
     // From some size on, FP8 takes its scale from a sample, and products get another algorithm.
     let (kind, shape) = match depth {
         Depth::Large => (Kind::LongLinear, [1, 28_003, 6, 128]),
-        _ => (Kind::Fp8Outlier, [1, 2_203, 8, 128]),
+        _ => (Kind::Fp8Outlier, [1, 4_403, 8, 128]),
     };
     if dtype == DType::BF16 && depth != Depth::Quick {
         let case = Case { kind, shape };

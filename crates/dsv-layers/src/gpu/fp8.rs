@@ -98,6 +98,7 @@ fn apply(
     let sampled = len(x) > SEARCHED_WHOLE;
     let across = columns.div_ceil(SIDE * SIDE);
     let down = padded.div_ceil(CUBE as usize);
+    let tiles = (across * down) as u32;
     let partial = match function {
         Function::GeluGradient => empty(x, [1, down, columns], DType::F32),
         _ => sizes.clone(),
@@ -115,29 +116,30 @@ fn apply(
             if function == Function::Gelu { columns } else { 0 },
             if sampled { SAMPLE_PERIOD } else { 1 }
         );
-        for again in 0..=u32::from(sampled) {
-        launch!(
-            write_codes::<F>,
-            &x.client,
-            CubeCount::new_1d((across * down) as u32),
-            CUBE,
-            buffer(x),
-            buffer(y),
-            buffer(bias),
-            buffer(&sizes),
-            buffer(&overflow),
-            buffer(&out.plain),
-            buffer(&out.transposed),
-            buffer(&out.scale),
-            buffer(&partial),
-            rows,
-            columns / SIDE,
-            u32::from(layouts[0]),
-            if layouts[1] { padded / SIDE } else { 0 },
-            function.top_exponent(sampled && again == 0),
-            again,
-            function
-        );
+        for again in std::iter::once(false).chain(sampled.then_some(true)) {
+            launch!(
+                write_codes::<F>,
+                &x.client,
+                CubeCount::new_1d(if again { tiles.min(SEARCHERS) } else { tiles }),
+                CUBE,
+                buffer(x),
+                buffer(y),
+                buffer(bias),
+                buffer(&sizes),
+                buffer(&overflow),
+                buffer(&out.plain),
+                buffer(&out.transposed),
+                buffer(&out.scale),
+                buffer(&partial),
+                tiles as usize,
+                rows,
+                columns / SIDE,
+                u32::from(layouts[0]),
+                if layouts[1] { padded / SIDE } else { 0 },
+                function.top_exponent(sampled && !again),
+                again,
+                function
+            );
         }
     });
     (out, partial)
@@ -201,7 +203,8 @@ fn encode(values: &Array<f32>, #[comptime] first: usize, #[comptime] step: usize
 }
 
 /// `width` and `height` count squares. The height is 0 where the transposed layout is not wanted.
-/// `overflow` gets the largest size that does not fit. Run `again`, it does nothing unless there is one.
+/// `overflow` gets the largest size that does not fit. Run `again`, it does nothing unless there is one,
+/// and so has fewer cubes than `tiles`.
 #[cube(launch_unchecked)]
 fn write_codes<F: Float>(
     x: &[Eight<F>],
@@ -213,16 +216,18 @@ fn write_codes<F: Float>(
     transposed: &mut [Codes],
     scale: &mut [f32],
     partial: &mut [Eight<f32>],
+    tiles: usize,
     rows: usize,
     width: usize,
     writes_plain: u32,
     height: usize,
     top_exponent: u32,
-    again: u32,
+    #[comptime] again: bool,
     #[comptime] function: Function,
 ) {
     let mut largest = 0u32;
-    if again == 0 {
+    let mut turns = 1usize;
+    if comptime!(!again) {
         #[unroll]
         for turn in 0..SEARCHERS / 32 {
             largest = max(largest, sizes[(32 * turn + UNIT_POS % 32) as usize]);
@@ -233,6 +238,7 @@ fn write_codes<F: Float>(
         if largest == 0 {
             terminate!();
         }
+        turns = (tiles - CUBE_POS).div_ceil(CUBE_COUNT_X as usize);
     }
     // Both exponents are biased by 127. The cap keeps a product of two scales above 0.
     let power = min(254u32 + top_exponent - (largest >> 23), 187u32);
@@ -240,54 +246,59 @@ fn write_codes<F: Float>(
         scale[0] = f32::reinterpret((254u32 - power) << 23) + f32::reinterpret(largest) * 0.0;
     }
     let across = width.div_ceil(SIDE);
-    let column = CUBE_POS % across * SIDE + UNIT_POS as usize % SIDE;
-    let band = (CUBE_POS / across * CUBE as usize + UNIT_POS as usize) / SIDE;
-    let mut sum = Eight::<f32>::new(0.0f32);
-    if column < width {
-        let mut values = Array::<f32>::new(comptime!(SIDE * SIDE));
-        let mut own = 0u32;
-        #[unroll]
-        for line in 0..SIDE {
-            let row = band * SIDE + line;
-            let present = select(row < rows, 1.0f32, 0.0f32);
-            let factor = present * f32::reinterpret(power << 23);
-            let at = min(row, rows - 1) * width + column;
-            let mut loaded = Eight::<f32>::cast_from(x[at]);
-            if comptime!(function == Function::Gelu) {
-                loaded += bias[column];
-                loaded *= gelu_sigmoid(loaded, true);
-            }
-            if comptime!(function == Function::GeluGradient) {
-                loaded *= gelu_slope(Eight::<f32>::cast_from(y[at]) + bias[column], true);
-                sum += loaded * Eight::<f32>::new(present);
-            }
-            #[unroll]
-            for i in 0..SIDE {
-                values[comptime!(line * SIDE + i)] = loaded.extract(i) * factor;
-                own = max(own, size_bits(loaded.extract(i)));
-            }
-        }
-        if own > size_bits(LARGEST * f32::reinterpret((254u32 - power) << 23)) {
-            overflow[0].fetch_max(own);
-        }
-        #[unroll]
-        for line in 0..SIDE {
-            if writes_plain != 0 && band * SIDE + line < rows {
-                plain[(band * SIDE + line) * width + column] =
-                    encode(&values, comptime!(line * SIDE), 1usize);
-            }
-        }
-        if band < height {
+    for turn in 0..turns {
+        let tile = CUBE_POS + turn * CUBE_COUNT_X as usize;
+        let column = tile % across * SIDE + UNIT_POS as usize % SIDE;
+        let band = (tile / across * CUBE as usize + UNIT_POS as usize) / SIDE;
+        let mut sum = Eight::<f32>::new(0.0f32);
+        if column < width {
+            let mut values = Array::<f32>::new(comptime!(SIDE * SIDE));
+            let mut own = 0u32;
             #[unroll]
             for line in 0..SIDE {
-                transposed[(column * SIDE + line) * height + band] = encode(&values, line, SIDE);
+                let row = band * SIDE + line;
+                let present = select(row < rows, 1.0f32, 0.0f32);
+                let factor = present * f32::reinterpret(power << 23);
+                let at = min(row, rows - 1) * width + column;
+                let mut loaded = Eight::<f32>::cast_from(x[at]);
+                if comptime!(function == Function::Gelu) {
+                    loaded += bias[column];
+                    loaded *= gelu_sigmoid(loaded, true);
+                }
+                if comptime!(function == Function::GeluGradient) {
+                    loaded *= gelu_slope(Eight::<f32>::cast_from(y[at]) + bias[column], true);
+                    sum += loaded * Eight::<f32>::new(present);
+                }
+                #[unroll]
+                for i in 0..SIDE {
+                    values[comptime!(line * SIDE + i)] = loaded.extract(i) * factor;
+                    own = max(own, size_bits(loaded.extract(i)));
+                }
+            }
+            if own > size_bits(LARGEST * f32::reinterpret((254u32 - power) << 23)) {
+                overflow[0].fetch_max(own);
+            }
+            #[unroll]
+            for line in 0..SIDE {
+                if writes_plain != 0 && band * SIDE + line < rows {
+                    plain[(band * SIDE + line) * width + column] =
+                        encode(&values, comptime!(line * SIDE), 1usize);
+                }
+            }
+            if band < height {
+                #[unroll]
+                for line in 0..SIDE {
+                    transposed[(column * SIDE + line) * height + band] =
+                        encode(&values, line, SIDE);
+                }
             }
         }
-    }
-    if comptime!(function == Function::GeluGradient) {
-        let total = strip_sum(sum, comptime!(SIDE as u32));
-        if (UNIT_POS as usize) < SIDE && column < width {
-            partial[CUBE_POS / across * width + column] = total;
+        if comptime!(function == Function::GeluGradient) {
+            let total = strip_sum(sum, comptime!(SIDE as u32));
+            if (UNIT_POS as usize) < SIDE && column < width {
+                partial[tile / across * width + column] = total;
+            }
+            sync_cube();
         }
     }
 }
