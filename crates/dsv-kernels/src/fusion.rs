@@ -19,7 +19,7 @@ pub fn run_means(x: &TensorSpec, run: &usize, dtype: &DType) -> TensorSpec {
 }
 
 pub fn bitmap(scoring: &Scoring, words: usize) -> TensorSpec {
-    flat(scoring, words, DType::I32)
+    self::words(scoring.heads * scoring.lines() * words)
 }
 
 pub fn words(len: usize) -> TensorSpec {
@@ -27,9 +27,6 @@ pub fn words(len: usize) -> TensorSpec {
 }
 
 pub fn floats(scoring: &Scoring, per_line: usize) -> TensorSpec {
-    flat(scoring, per_line, DType::F32)
-}
-
-fn flat(scoring: &Scoring, per_line: usize, dtype: DType) -> TensorSpec {
-    TensorSpec::new([scoring.heads * scoring.lines() * per_line].into(), dtype)
+    let len = scoring.heads * scoring.lines() * per_line;
+    TensorSpec::new([len].into(), DType::F32)
 }

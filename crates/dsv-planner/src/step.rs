@@ -6,6 +6,9 @@ use crate::links::Links;
 use crate::{Cluster, Job, Memory, Storage, Work};
 
 pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
+/// Rounding, packing, cutting and summing what travels for the weights takes as long as so many copies
+/// of it. That was measured on two sharded ranks, and does not shrink with more.
+const WEIGHT_COPIES: f64 = 5.0;
 
 pub(crate) struct Fixed {
     pub layer_seconds: f64,
@@ -68,10 +71,12 @@ impl Fixed {
             speed: cluster.0.gpu.speed,
             unit: None,
         };
+        let copies = if sharded { WEIGHT_COPIES } else { 1.0 };
         Self {
             layer_seconds: layers * passes * kernels.linear(flops),
             weight_seconds: parameters * moved * (1.0 - 1.0 / gpus) * links.spread
-                + layers * f64::from(collectives) * links.latency,
+                + layers * f64::from(collectives) * links.latency
+                + f64::from(job.gpus > 1) * kernels.copy(copies * parameters * moved),
             collectives,
             sharded,
             bytes,

@@ -121,6 +121,13 @@ fn the_plan_for_one_card_is_the_trainers() {
         small["fits"] == true && small["offloaded_blocks"].as_u64() > Some(0),
         "{small}"
     );
+    // Inputs that need not leave do so to make room for attention, unless the host is refused them.
+    let [saving, staying] = ["", "--set train.offload_blocks=0"].map(|flags| {
+        let plan = wan(&format!("wan-1.3b --lora 32 --memory 12 {flags}"));
+        assert_eq!(plan["fits"], true, "{plan}");
+        plan["saved_blocks"].as_u64().unwrap()
+    });
+    assert!(saving >= 28 && staying < 5, "{saving} {staying}");
     assert_eq!(wan("30b --lora 32 --gpus 8")["sharded"], true);
 }
 
