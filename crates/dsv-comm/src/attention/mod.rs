@@ -4,6 +4,7 @@
 mod direct;
 mod hp_group;
 mod mask;
+mod packing;
 mod partial;
 mod ring;
 mod route;

@@ -153,9 +153,11 @@ fn the_gpu_kernels_compose_in_the_same_way() {
     let present = cubecl::Device::wgpu(cubecl::wgpu::WgpuDeviceKind::DefaultDevice).is_ok();
     if has(present, "a wgpu device", "DSV_REQUIRE_WGPU") {
         let device = Device::wgpu(DeviceKind::DefaultDevice);
-        let case = Case::new(patterns()[1], DType::F32, &device);
         let strategy = Strategy::new(2, 2, Default::default(), Routing::Direct);
-        on_ranks(4, |world| case.check(&world, strategy, Layout::Patches));
+        for &pattern in &patterns()[1..4] {
+            let case = Case::new(pattern, DType::F32, &device);
+            on_ranks(4, |world| case.check(&world, strategy, Layout::Patches));
+        }
     }
 }
 

@@ -58,7 +58,7 @@ fn check_every_strategy(
     device: &Device,
     waits_for_each: u64,
 ) -> String {
-    for pattern in [None, patterns()[1]] {
+    for pattern in [None, patterns()[1], patterns()[3]] {
         let mut case = Case::new(pattern, dtype, device);
         case.waits_for_each = waits_for_each;
         for strategy in Strategy::all(world.ranks(), 5) {
