@@ -1,12 +1,15 @@
 //! A numerical self-check of the fused layers on one device, against their plain form on the CPU:
 //! the result and every gradient. A second run must give the same bits.
 
+mod inputs;
+
 use std::fmt;
 
 use burn::tensor::{DType, Device, Tensor};
 pub use dsv_compute::check::{Depth, Verdict};
-use dsv_compute::check::{download, largest_error, normals, rounded, upload};
+use dsv_compute::check::{download, largest_error, normals, upload};
 use dsv_random::Key;
+use inputs::{Inputs, magnified};
 
 use crate::adamw::{AdamWState, AdamWStep, squared_norm};
 use crate::muon::{MuonStep, orthogonalise};
@@ -28,11 +31,15 @@ pub fn run(device: &Device, dtype: DType, depth: Depth, mut report: impl FnMut(S
         report(case.to_string(), case.check(device, dtype));
     }
     // From some size on, FP8 takes its scale from a sample, and products get another algorithm.
-    let (kind, shape) = match depth {
-        Depth::Large => (Kind::LongLinear, [1, 28_003, 6, 128]),
-        _ => (Kind::Fp8Outlier, [1, 4_403, 8, 128]),
+    let long: &[_] = match (dtype, depth) {
+        (DType::BF16, Depth::Large) => &[(Kind::LongLinear, [1, 28_003, 6, 128])],
+        (DType::BF16, Depth::Full) => &[
+            (Kind::Fp8Outlier, [1, 4_403, 8, 128]),
+            (Kind::Fp8FeedForwardOutliers, [1, 10_203, 2, 32]),
+        ],
+        _ => &[],
     };
-    if dtype == DType::BF16 && depth != Depth::Quick {
+    for &(kind, shape) in long {
         let case = Case { kind, shape };
         report(case.to_string(), case.check(device, dtype));
     }
@@ -92,6 +99,9 @@ enum Kind {
     /// unless they keep their order.
     FeedForward,
     Fp8FeedForward,
+    /// The same with tokens far above the others, and other such tokens in the gradient. The first
+    /// product is exact, since its error at those tokens would switch GELU's slope.
+    Fp8FeedForwardOutliers,
     Optimizer,
     /// On matrices with these multiples of the head dimension as their sides.
     Muon {
@@ -138,62 +148,6 @@ fn cases(shape: [usize; 4]) -> impl Iterator<Item = Case> {
     kinds.into_iter().map(move |kind| Case { kind, shape })
 }
 
-/// Makes the same inputs on any device. Those of one run are all leaves.
-struct Inputs<'a> {
-    device: &'a Device,
-    /// What the values are rounded to, and what activations are stored as.
-    dtypes: [DType; 2],
-    /// Whether values keep only their three highest bits.
-    coarse: bool,
-    leaves: Vec<Tensor<4>>,
-}
-
-impl Inputs<'_> {
-    fn random(&self, shape: [usize; 4], scale: f32, dtype: DType) -> Tensor<4> {
-        let key = Key::new(self.leaves.len() as u64, "layer check");
-        let values = normals(key, shape.iter().product(), scale);
-        let kept = if self.coarse { !0 << 21 } else { !0 };
-        let shifted = |x: &f32| f32::from_bits((x + scale / 4.0).to_bits() & kept);
-        let values = rounded(values.iter().map(shifted).collect(), self.dtypes[0]);
-        upload(&values, shape, self.device, dtype)
-    }
-
-    fn leaf<const D: usize>(&mut self, shape: [usize; D], scale: f32, dtype: DType) -> Tensor<D> {
-        let flat = self.random([1, 1, 1, shape.iter().product()], scale, dtype);
-        let leaf = flat.autodiff().require_grad();
-        self.leaves.push(leaf.clone());
-        leaf.reshape(shape)
-    }
-
-    fn activation(&mut self, shape: [usize; 3]) -> Tensor<3> {
-        self.leaf(shape, 3.0, self.dtypes[1])
-    }
-
-    fn parameter<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        self.leaf(shape, 1.0, DType::F32)
-    }
-
-    fn layer(&mut self, shape @ [inputs, outputs]: [usize; 2]) -> (Tensor<2>, Tensor<1>) {
-        let weight = self.leaf(shape, (inputs as f32).sqrt().recip(), DType::F32);
-        (weight, self.parameter([outputs]))
-    }
-
-    fn project<const N: usize>(&mut self, x: Tensor<3>, outputs: usize) -> [Projected; N] {
-        match [[x.dims()[2], outputs]; N].map(|shape| self.layer(shape)) {
-            layers if self.coarse => ops::project_fp8(x, layers),
-            layers => ops::project(x, layers),
-        }
-    }
-
-    /// `x` itself with a bias, through a product that rounds nothing.
-    fn biased(&mut self, x: Tensor<3>) -> Projected {
-        let width = x.dims()[2];
-        let layer = (Tensor::eye(width, self.device), self.parameter([width]));
-        let [y] = ops::project(x, [layer]);
-        y
-    }
-}
-
 impl Case {
     /// The result, then each input's gradient.
     fn layer(&self, mut inputs: Inputs) -> Vec<Tensor<4>> {
@@ -231,10 +185,7 @@ impl Case {
                 Tensor::cat(both.into(), 2).unsqueeze()
             }
             Kind::Fp8Outlier => {
-                let place = (inputs.device, x.dtype());
-                let factors = Tensor::<3>::ones([1, tokens, 1], place);
-                let factors = factors.slice_fill([0..1, 1..2, 0..1], 64.0).autodiff();
-                let [y] = inputs.project(x * factors, 80);
+                let [y] = inputs.project(magnified(x, 1..2), 80);
                 y.finish().unsqueeze()
             }
             Kind::Fp8FeedForward => {
@@ -242,6 +193,11 @@ impl Case {
                 let layers = [[width, 208], [208, 80]].map(|shape| inputs.layer(shape));
                 let x = x * (width as f32).sqrt().recip() * 4.0;
                 ops::feed_forward_fp8(x, layers).finish().unsqueeze()
+            }
+            Kind::Fp8FeedForwardOutliers => {
+                let layers = [[width, 208], [208, 80]].map(|shape| inputs.layer(shape));
+                let x = magnified(x * 0.5, 2..12);
+                magnified(ops::feed_forward_fp8(x, layers).finish(), 12..20).unsqueeze()
             }
             Kind::LayerNorm { shared } => {
                 let row = [if shared { 1 } else { batch }, 1, width];
@@ -338,7 +294,10 @@ impl Case {
         let inputs = Inputs {
             device,
             dtypes,
-            coarse: matches!(self.kind, Kind::Fp8 | Kind::Fp8Outlier | Kind::LongLinear),
+            coarse: matches!(
+                self.kind,
+                Kind::Fp8 | Kind::Fp8Outlier | Kind::Fp8FeedForwardOutliers | Kind::LongLinear
+            ),
             leaves: Vec::new(),
         };
         let results = match self.kind {
@@ -356,7 +315,7 @@ impl Case {
             (DType::BF16, Kind::FeedForward | Kind::Projections | Kind::Adapted) => 1.6e-2,
             (DType::BF16, Kind::Linear | Kind::Fp8 | Kind::Fp8Outlier | Kind::LongLinear) => 8e-3,
             // Each to FP8 may cost 1 in 16.
-            (DType::BF16, Kind::Fp8FeedForward) => 8e-2,
+            (DType::BF16, Kind::Fp8FeedForward | Kind::Fp8FeedForwardOutliers) => 8e-2,
             // Five iterations magnify the roundings of the first ones.
             (DType::BF16, Kind::Muon { .. }) => 6e-2,
             (DType::BF16, _) => 4e-3,
