@@ -2,13 +2,13 @@
 //! 131,072 tokens in `docs/performance.md`; the other two are assumed.
 
 /// Multiplications and additions a second, counting seven products.
-const DENSE_FLOPS: f64 = 604e12;
-const TILE_FLOPS: f64 = 570e12;
-const SINGLE_KEY_FLOPS: f64 = 338e12;
+const DENSE_FLOPS: f64 = 602e12;
+const TILE_FLOPS: f64 = 539e12;
+const SINGLE_KEY_FLOPS: f64 = 400e12;
 
 /// Selection's seconds for each pair of a query and a key in one head.
-const TILE_SELECTION: f64 = 5.2e-15;
-const SINGLE_KEY_SELECTION: f64 = 1.087e-13;
+const TILE_SELECTION: f64 = 4.9e-15;
+const SINGLE_KEY_SELECTION: f64 = 8.2e-14;
 
 /// The fixed cost of one pass of attention, and of one selection.
 pub(crate) const CALL_SECONDS: f64 = 0.15e-3;

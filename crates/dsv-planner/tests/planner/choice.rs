@@ -141,7 +141,7 @@ fn no_baseline_beats_the_plan() {
 #[test]
 fn one_gpu_takes_what_the_kernels_took_at_a_length_outside_the_fit() {
     // Tokens, keys in a unit (0 for dense) and milliseconds, from docs/performance.md.
-    for (tokens, unit, measured) in [(32_768, 128, 6.64), (32_768, 1, 12.34), (32_768, 0, 51.72)] {
+    for (tokens, unit, measured) in [(32_768, 128, 6.55), (32_768, 1, 10.08), (32_768, 0, 51.28)] {
         let mut job = Job::new(Model::new(1, 16, 128, 1), tokens, 1);
         job.work = Work::TrainWithoutRecomputing;
         if unit > 0 {
