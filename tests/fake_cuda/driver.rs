@@ -1,11 +1,14 @@
 //! A stand-in for NVIDIA's driver, cuBLASLt and NCCL. It has one device, accepts all work and does none.
 //! `FAKE_CUDA_DEVICE` holds that device's compute capability and its KiB of shared memory: `86 99`.
 //! `FAKE_CUDA_FAULT` names what goes wrong: `memory`, `version` or `network`.
+//! `FAKE_CUDA_PEAK` names a file for the most bytes that were allocated at once.
 
 #![allow(non_snake_case)]
 
 use std::alloc::{Layout, alloc_zeroed};
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const SUCCESS: i32 = 0;
@@ -64,7 +67,7 @@ does_nothing! {
     cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy_v2
     cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2
     cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
-    cuMemFree_v2 cuMemFreeAsync cuMemFreeHost cuMemsetD8Async
+    cuMemFreeHost cuMemsetD8Async
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2
     cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutSetAttribute
     cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy
@@ -107,14 +110,37 @@ unsafe extern "C" fn cuModuleLoadData(out: *mut usize, ptx: *const c_char) -> i3
     SUCCESS
 }
 
+/// The bytes at each address in use.
+static ALLOCATED: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+
 /// No memory lies behind these addresses.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemAllocAsync(out: *mut u64, bytes: u64) -> i32 {
     static NEXT: AtomicU64 = AtomicU64::new(1 << 40);
+    static PEAK: AtomicU64 = AtomicU64::new(0);
     let address = NEXT.fetch_add(bytes.next_multiple_of(512), Ordering::Relaxed);
     unsafe { out.write(address) };
+    let mut allocated = ALLOCATED.lock().unwrap();
+    allocated.insert(address, bytes);
+    let total = allocated.values().sum();
+    if let Some(file) = std::env::var_os("FAKE_CUDA_PEAK")
+        && PEAK.fetch_max(total, Ordering::Relaxed) < total
+    {
+        std::fs::write(file, total.to_string()).unwrap();
+    }
     let is_full = has_fault("memory") && address > (1 << 40) + (64 << 20);
     if is_full { OUT_OF_MEMORY } else { SUCCESS }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFreeAsync(address: u64) -> i32 {
+    ALLOCATED.lock().unwrap().remove(&address);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFree_v2(address: u64) -> i32 {
+    cuMemFreeAsync(address)
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,8 @@ use crate::Model;
 /// counted from the tensors that the fused layers keep. A recomputed block keeps `width`.
 const GRAPH_WIDTHS: f64 = 20.0;
 const GRAPH_FFN_DIMS: f64 = 2.0;
+/// With products in FP8, so many widths and `ffn_dim` values take a byte less.
+const FP8_WIDTHS: f64 = 4.0;
 /// Without a graph, a block holds so many widths beside those of its feed-forward layer.
 const SAMPLING_WIDTHS: f64 = 6.0;
 /// The block in its backward pass takes this many times its graph.
@@ -43,6 +45,8 @@ pub struct Storage {
     pub token_dim: f64,
     /// Bytes in an activation.
     pub activation_bytes: f64,
+    /// Whether the blocks' products are in FP8.
+    pub fp8: bool,
 }
 
 impl Storage {
@@ -58,6 +62,7 @@ impl Storage {
             merges: false,
             token_dim: 64.0,
             activation_bytes: 2.0,
+            fp8: false,
         }
     }
 }
@@ -96,7 +101,8 @@ impl Memory {
         // A graph holds its block's weights as they are multiplied: rounded, or else merged with adapters.
         let bytes = storage.activation_bytes;
         let held = if bytes < 4.0 { block } else { storage.adapted };
-        let graph = bytes * (values + held) + gathered;
+        let in_fp8 = tokens * (FP8_WIDTHS * width + model.ffn_dim as f64) + block;
+        let graph = bytes * (values + held) - f64::from(storage.fp8) * in_fp8 + gathered;
         // Under adapters the embedding keeps no graph.
         let outer_widths = if storage.adapted > 0.0 {
             1.0

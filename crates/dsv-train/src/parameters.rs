@@ -16,21 +16,47 @@ fn trains<const D: usize>(param: &Param<Tensor<D>>) -> bool {
     param.is_require_grad() || param.valid().train().is_require_grad()
 }
 
-struct Collect<'a> {
-    /// When present, gradients are collected in place of values.
-    gradients: Option<&'a mut Gradients>,
-    tensors: Vec<Tensor<1>>,
-}
+struct Values(Vec<Tensor<1>>);
 
-impl ModuleVisitor for Collect<'_> {
+impl ModuleVisitor for Values {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if trains(param) {
-            let value = param.val();
-            self.tensors.push(flat(match &mut self.gradients {
-                Some(gradients) => take_gradient(&value, gradients),
-                None => value,
-            }));
+            self.0.push(flat(param.val()));
         }
+    }
+}
+
+pub(crate) fn values(module: &impl Module) -> Vec<Tensor<1>> {
+    let mut values = Values(Vec::new());
+    module.visit(&mut values);
+    values.0
+}
+
+type TakeGradient = Box<dyn FnOnce(&mut Gradients) -> Tensor<1>>;
+
+/// What finds a module's gradients. It holds none of the frozen weights, which may be decoded or
+/// streamed copies.
+pub(crate) struct Trainable(Vec<TakeGradient>);
+
+impl ModuleVisitor for Trainable {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if trains(param) {
+            let leaf = param.val();
+            let take = move |found: &mut Gradients| flat(take_gradient(&leaf, found));
+            self.0.push(Box::new(take));
+        }
+    }
+}
+
+impl Trainable {
+    pub fn of(module: &impl Module) -> Self {
+        let mut trainable = Self(Vec::new());
+        module.visit(&mut trainable);
+        trainable
+    }
+
+    pub fn gradients(self, found: &mut Gradients) -> Vec<Tensor<1>> {
+        self.0.into_iter().map(|take| take(found)).collect()
     }
 }
 
@@ -41,23 +67,6 @@ pub(crate) fn take_gradient<const D: usize>(
 ) -> Tensor<D> {
     leaf.grad_remove(gradients)
         .unwrap_or_else(|| leaf.clone().inner().zeros_like())
-}
-
-fn collect(module: &impl Module, gradients: Option<&mut Gradients>) -> Vec<Tensor<1>> {
-    let mut collect = Collect {
-        gradients,
-        tensors: Vec::new(),
-    };
-    module.visit(&mut collect);
-    collect.tensors
-}
-
-pub(crate) fn values(module: &impl Module) -> Vec<Tensor<1>> {
-    collect(module, None)
-}
-
-pub(crate) fn gradients(module: &impl Module, gradients: &mut Gradients) -> Vec<Tensor<1>> {
-    collect(module, Some(gradients))
 }
 
 /// A module whose parameters that train have been taken out, so that nothing else holds them.

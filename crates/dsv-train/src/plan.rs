@@ -90,7 +90,7 @@ pub fn clip_tokens(settings: &Settings, report: &mut Report) -> Result<usize, Er
 }
 
 /// Plans a run on one card as [`train`](crate::train) would, for clips of so many `tokens` or else
-/// of `data.size`. The card has `card_gib` free, and tensor cores unless `device` says otherwise.
+/// of `data.size`. The card has `card_gib` free, and tensor cores with FP8 unless `device` says otherwise.
 pub fn fit(
     settings: &Settings,
     tokens: Option<usize>,
@@ -117,6 +117,7 @@ pub fn fit(
         } else {
             DType::F32
         },
+        has_fp8: on_cuda,
         budget,
         limit,
         has_host: config.device != DeviceChoice::Cpu,

@@ -15,7 +15,7 @@ use dsv_pipeline::ShardedModel;
 use crate::Error;
 use crate::batch::Batch;
 use crate::device::failed;
-use crate::parameters::{gradients, take_gradient, values};
+use crate::parameters::{Trainable, take_gradient, values};
 pub(crate) use sums::{Reduction, Sums};
 
 /// The inputs of one part, cut off from whatever computed them.
@@ -49,15 +49,15 @@ impl Leaves {
 }
 
 /// A block's forward pass, with its graph.
-struct Traced<B> {
-    block: B,
+struct Traced {
+    parameters: Trainable,
     leaves: Leaves,
     output: Tensor<3>,
 }
 
 /// What a block leaves for its backward pass.
-enum Kept<B> {
-    Graph(Box<Traced<B>>),
+enum Kept {
+    Graph(Box<Traced>),
     Input(Box<Tensor<3>>),
     /// The input, on the host.
     Offloaded(Box<HostTensor>),
@@ -102,7 +102,7 @@ impl<M: BlockModel> Pass<'_, M> {
                 false => M::forward_block(&block, x, conditioning, self.rope, self.attention),
             }?;
             Ok::<_, Error>(Traced {
-                block,
+                parameters: Trainable::of(&block),
                 leaves,
                 output,
             })
@@ -139,7 +139,7 @@ impl<M: BlockModel> Pass<'_, M> {
             let loss = flow_loss(predicted, batch.velocity.clone()) * self.share;
             (self.turn)();
             let mut found = loss.backward();
-            sums.add(layers + 1, gradients(&head, &mut found))?;
+            sums.add(layers + 1, Trainable::of(&head).gradients(&mut found))?;
             (loss.inner(), leaves.pass_back(&mut found, &mut totals))
         };
         sums.add_loss(loss.clone());
@@ -151,7 +151,7 @@ impl<M: BlockModel> Pass<'_, M> {
                 next.prefetch().map_err(failed)?;
             }
             let Traced {
-                block,
+                parameters,
                 leaves,
                 output,
             } = match last {
@@ -163,7 +163,7 @@ impl<M: BlockModel> Pass<'_, M> {
             };
             let mut found = with_gradient(output, upstream).backward();
             upstream = leaves.pass_back(&mut found, &mut totals);
-            sums.add(kept.len() + 1, gradients(&block, &mut found))?;
+            sums.add(kept.len() + 1, parameters.gradients(&mut found))?;
         }
 
         if embedding_trains {
@@ -171,7 +171,7 @@ impl<M: BlockModel> Pass<'_, M> {
             let seeds = pairs.filter_map(|(output, total)| Some(with_gradient(output, total?)));
             let seed = seeds.fold(with_gradient(embedded, upstream), Tensor::add);
             let mut found = seed.backward();
-            sums.add(0, gradients(&embedding, &mut found))?;
+            sums.add(0, Trainable::of(&embedding).gradients(&mut found))?;
         }
         sums.settle()?;
         Ok(loss)

@@ -76,7 +76,7 @@ fn compare_with_a_whole_graph(device: &Device) {
         let (noisy, text) = (batch.noisy.clone(), batch.text.clone());
         let output = whole.forward(noisy, &batch.times, text, &rope, &DenseAttention);
         let whole_loss = flow_loss(output.unwrap(), batch.velocity.clone());
-        let expected = gradients(&whole, &mut whole_loss.backward());
+        let expected = Trainable::of(&whole).gradients(&mut whole_loss.backward());
 
         let largest = |tensor: Tensor<1>| read(tensor.abs().max()).unwrap()[0];
         for kept_blocks in 0..=LAYERS {

@@ -47,6 +47,7 @@ pub(crate) struct Plan {
 #[derive(Clone, Copy)]
 pub(crate) struct Room {
     pub dtype: DType,
+    pub has_fp8: bool,
     /// The bytes that are planned with, if they are known.
     pub budget: Option<f64>,
     /// Those past which even the leanest plan is refused.
@@ -70,6 +71,7 @@ impl Room {
         let [budget, limit] = bounds(config, free);
         Self {
             dtype: config.dtype(&compute.device),
+            has_fp8: dsv_layers::has_fp8(&compute.device),
             budget,
             limit,
             has_host: compute.kind != DeviceChoice::Cpu,
@@ -105,7 +107,8 @@ impl Room {
         let shards = if config.parallel.shard { self.ranks } else { 1 };
         let census = Census::of::<M>(config)?;
         loop {
-            let storage = storage(config, census, work, self.dtype, streamed);
+            let mut storage = storage(config, census, work, self.dtype, streamed);
+            storage.fp8 = config.dit().fp8 && self.has_fp8 && self.dtype == DType::BF16;
             let memory = Memory::new(config.planned_model(), storage, own, shards);
             if streamed == most || self.budget.is_none_or(|budget| peak(&memory) <= budget) {
                 return Ok((streamed, memory));

@@ -5,7 +5,8 @@ use std::fs;
 use crate::generating::distance;
 use crate::pretrained::{TUNE, with_pipeline};
 use crate::saved::tensors;
-use crate::{Folder, assert_close};
+use crate::stand_in::StandIn;
+use crate::{Folder, assert_close, succeed};
 
 #[test]
 fn streaming_changes_nothing_and_fewer_bytes_little() {
@@ -135,4 +136,38 @@ fn the_plan_for_one_card_is_the_trainers() {
 fn long_captions_count_towards_memory() {
     let text = "--set text={tokens=4096,dim=16384} --set train={batch=32,memory_gib=8}";
     Folder::new().refuses(&format!("train short.toml {text}"), "lower text.tokens");
+}
+
+/// On short clips a graph is mostly weights, so it would show if it held decoded or streamed ones too.
+#[test]
+fn kept_graphs_take_of_a_gpu_what_the_plan_says() {
+    let folder = Folder::new();
+    let Some(driver) = StandIn::build(&folder.path("driver")) else {
+        return;
+    };
+    let clips = "--size 1x64x64 --limit 1 --steps 1 --attention dense --set sample.steps=1";
+    let model = "--set model={layers=12,heads=4,head_dim=128,ffn_dim=2048}";
+    folder.dsv(&format!("train short.toml {clips} {model} --out base"));
+    for storage in ["frozen=fp8", "train.stream_blocks=12"] {
+        let [few, all] = [1, 12].map(|kept| {
+            let job = format!(
+                "--model base --size 1x64x64 --lora 4 --set {storage} \
+                 --set train.keep_blocks={kept} --set train.memory_gib=0.4"
+            );
+            let plan = folder.json(&format!("plan {job} --json"));
+            let clips = clips.replace("--size 1x64x64", "--device cuda");
+            let mut command = folder.command(&format!("train {job} {clips}"));
+            driver.serve(&mut command, "89 99", &folder.path("ptx"));
+            succeed(command.env("FAKE_CUDA_PEAK", folder.path("peak")));
+            let peak: f64 = fs::read_to_string(folder.path("peak"))
+                .unwrap()
+                .parse()
+                .unwrap();
+            [
+                peak / f64::from(1 << 30),
+                plan["memory_gib"].as_f64().unwrap(),
+            ]
+        });
+        assert_close(&[all[0] - few[0]], &[all[1] - few[1]], 0.25, storage);
+    }
 }
