@@ -99,14 +99,16 @@ fn the_plan_for_one_card_is_the_trainers() {
         lora["fits"] == true && lora["tokens"] == 32_760 && lora["streamed_blocks"] == 0,
         "{lora}"
     );
-    // In FP8 the adapters learn through the gradients of a block's 46 million merged weights.
-    let [thin, merged] = ["mixed", "fp8"].map(|it| {
-        let job = format!(
-            "wan-1.3b --lora 32 --memory 80 --set train.keep_blocks=1 --set precision={it}"
-        );
-        wan(&job)["memory_gib"].as_f64().unwrap()
-    });
-    assert!((0.15..0.2).contains(&(merged - thin)), "{thin} {merged}");
+    // In FP8 the adapters learn through the gradients of a block's 46 million merged weights, which
+    // only a long clip's smaller graph makes up for.
+    for (size, gain) in [("1x16x16", 0.09..0.13), ("81x480x832", -0.8..-0.4)] {
+        let [mixed, fp8] = ["mixed", "fp8"].map(|it| {
+            let job = "--model wan-1.3b --lora 32 --memory 80 --set train.keep_blocks=1 --json";
+            let plan = folder.json(&format!("plan {job} --size {size} --set precision={it}"));
+            plan["memory_gib"].as_f64().unwrap()
+        });
+        assert!(gain.contains(&(fp8 - mixed)), "{size}: {mixed} {fp8}");
+    }
     let full = wan("wan-1.3b --memory 16");
     assert!(
         full["fits"] == false && full["advice"].as_str().unwrap().contains("--lora"),
