@@ -107,12 +107,12 @@ impl Engine {
         steps(peers.collect())
             .into_iter()
             .try_for_each(|step| match step {
-                // SAFETY: the counters outlast the stream's work.
                 Step::Await(at, number) => {
+                    // SAFETY: the counters outlast the stream's work.
                     unsafe { sys::cuStreamWaitValue32_v2(raw, at, number, 0) }.result()
                 }
-                // SAFETY: as above.
                 Step::Signal(at, number) => {
+                    // SAFETY: as above.
                     unsafe { sys::cuStreamWriteValue32_v2(raw, at, number, 0) }.result()
                 }
                 Step::Fill(piece) => copy(Activity::Fill, piece),
