@@ -147,9 +147,11 @@ fn kept_graphs_take_of_a_gpu_what_the_plan_says() {
     let Some(driver) = StandIn::build(&folder.path("driver")) else {
         return;
     };
-    let clips = "--size 1x64x64 --limit 1 --steps 1 --attention dense --set sample.steps=1";
+    let one_step = "--limit 1 --steps 1 --attention dense --set sample.steps=1";
     let model = "--set model={layers=12,heads=4,head_dim=128,ffn_dim=2048}";
-    folder.dsv(&format!("train short.toml {clips} {model} --out base"));
+    folder.dsv(&format!(
+        "train short.toml --size 1x64x64 {one_step} {model} --out base"
+    ));
     for storage in ["frozen=fp8", "train.stream_blocks=12"] {
         let [few, all] = [1, 12].map(|kept| {
             let job = format!(
@@ -157,8 +159,7 @@ fn kept_graphs_take_of_a_gpu_what_the_plan_says() {
                  --set train.keep_blocks={kept} --set train.memory_gib=0.4"
             );
             let plan = folder.json(&format!("plan {job} --json"));
-            let clips = clips.replace("--size 1x64x64", "--device cuda");
-            let mut command = folder.command(&format!("train {job} {clips}"));
+            let mut command = folder.command(&format!("train {job} {one_step} --device cuda"));
             driver.serve(&mut command, "89 99", &folder.path("ptx"));
             succeed(command.env("FAKE_CUDA_PEAK", folder.path("peak")));
             let peak: f64 = fs::read_to_string(folder.path("peak"))
