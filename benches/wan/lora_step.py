@@ -52,7 +52,7 @@ def measure_dsv(card: Card, args: argparse.Namespace, side: str, folder: Path) -
     timed = steps[UNTIMED_STEPS:]
     blocks = ", ".join(f"{plan[f'{how}_blocks']} {how}" for how in ("kept", "saved", "streamed", "offloaded"))
     seconds = sum(step["seconds"] for step in timed) / len(timed)
-    print_row(side, seconds, f"{timed[-1]['density']:.3f}", run.peak(), stepping, plan["memory_gib"], blocks, run.seconds)
+    print_row(side, seconds, f"{timed[-1]['density']:.3f}", run.peak(), stepping, plan["memory_gib"] + CONTEXT_GIB, blocks, run.seconds)
 
 
 def measure_peer(card: Card, args: argparse.Namespace, side: str) -> None:
@@ -82,7 +82,7 @@ def main() -> None:
 
     card = Card(args.device)
     card.leave(args.memory)
-    print_head("Side", "Step, s", "Density", "Peak, GiB", "Peak in steps", "Plan", "Blocks", "Process, s")
+    print_head("Side", "Step, s", "Density", "Peak, GiB", "Peak in steps", "Plan and context", "Blocks", "Process, s")
     with tempfile.TemporaryDirectory() as folder:
         for side in dict.fromkeys(args.sides or (["dsv"] if args.large else SIDES)):
             if side in PEER_FLAGS:
