@@ -7,6 +7,7 @@ attend with cuDNN, and the others with sparse FlashAttention-4. The flags are th
 import argparse
 import importlib
 import itertools
+import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FPS = 16
+# FlashAttention-4 then keeps its kernels on disk, as dsv and torch.compile do.
+os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 
 def write(frames: torch.Tensor, path: str) -> None:

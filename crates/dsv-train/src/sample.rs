@@ -21,14 +21,16 @@ fn timed<T>(work: impl FnOnce() -> T) -> (T, f32) {
 pub(crate) fn load<M: BlockModel>(
     run: &Path,
     settings: &Settings,
+    prompts: &[&str],
     ranks: &Ranks,
     report: &mut Report,
 ) -> Result<Trained<M>, Error> {
-    let mut trained = Trained::open(run, settings, ranks, report)?;
+    let mut trained = Trained::open(run, settings, prompts, ranks, report)?;
     let Trained {
         config,
         pipeline,
         step,
+        ..
     } = &mut trained;
     pipeline.set_size(config.sample_size()?)?;
     if config.attention.selects_by_content()
@@ -71,9 +73,9 @@ pub fn sample_model<M: BlockModel>(
             .for_each(dsv_common::remove_partial_files);
         let started = Instant::now();
         let Trained {
-            config, pipeline, ..
-        } = load::<M>(run, settings, ranks, report)?;
-        let loading = started.elapsed().as_secs_f32();
+            config, pipeline, mut texts, text_seconds, ..
+        } = load::<M>(run, settings, &[prompt], ranks, report)?;
+        let loading = started.elapsed().as_secs_f32() - text_seconds;
         let sample = &config.sample;
         let shape = pipeline
             .encoders
@@ -83,12 +85,7 @@ pub fn sample_model<M: BlockModel>(
             Some(path) => latent_file::read(path, shape)?,
             None => Sampler::noise(pipeline.order(), sample.seed),
         };
-        let (text, embedding) = timed(|| {
-            pipeline
-                .encoders
-                .embed_all(&[prompt], &sample.negative_prompt)
-        });
-        let text = text?.remove(0);
+        let text = texts.remove(0);
         let (latent, seconds) = denoise(&pipeline, &config, text, &noise, report)?;
         let Some(file) = file else {
             return Ok(());
@@ -109,7 +106,7 @@ pub fn sample_model<M: BlockModel>(
         let (written, writing) = timed(|| file.write(&video));
         written?;
         report(Event::Note(format!(
-            "loading took {loading:.1} s, the prompt {embedding:.1} s, decoding {decoding:.1} s \
+            "loading took {loading:.1} s, the prompt {text_seconds:.1} s more, decoding {decoding:.1} s \
              and writing {writing:.1} s"
         )));
         report(Event::Note(format!(

@@ -164,7 +164,8 @@ pub fn sample_prompts(
             config,
             pipeline,
             step,
-        } = load::<dsv_dit::Dit>(run, settings, ranks, report)?;
+            ..
+        } = load::<dsv_dit::Dit>(run, settings, &[], ranks, report)?;
         let seed = |at: usize| config.sample.seed + at as u64;
         let mut missing = Vec::new();
         if ranks.leads() {

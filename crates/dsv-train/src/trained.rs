@@ -1,7 +1,9 @@
 //! Opens a model to sample or to evaluate: a run, a checkpoint, an export or a Wan model.
 
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use dsv_attention::{Mode, SelectorKind};
 use dsv_dit::BlockModel;
@@ -25,6 +27,10 @@ pub(crate) struct Trained<M> {
     pub pipeline: Pipeline<M>,
     /// 0 unless it is from a checkpoint.
     pub step: u64,
+    /// For each prompt that it was opened with, its embedding and the negative prompt's.
+    pub texts: Vec<[Vec<f32>; 2]>,
+    /// How long those took once the weights had loaded.
+    pub text_seconds: f32,
 }
 
 impl<M: BlockModel> Trained<M> {
@@ -32,6 +38,7 @@ impl<M: BlockModel> Trained<M> {
     pub fn stored(
         run: &Path,
         settings: &Settings,
+        prompts: &[&str],
         ranks: &Ranks,
         report: &mut Report,
     ) -> Result<Self, Error> {
@@ -44,18 +51,20 @@ impl<M: BlockModel> Trained<M> {
             ranks.leader_first(|| checkpoint.open_base(&config, report))?;
         }
         let start = Start::Saved(&checkpoint, config.weights);
-        Self::load(config, start, checkpoint.progress.step, ranks, report)?.at_density()
+        let step = checkpoint.progress.step;
+        Self::load(config, (start, step), prompts, ranks, report)?.at_density()
     }
 
-    /// Any model that `--model` takes.
+    /// Any model that `--model` takes. The `prompts` are embedded while its weights load.
     pub fn open(
         name: &Path,
         settings: &Settings,
+        prompts: &[&str],
         ranks: &Ranks,
         report: &mut Report,
     ) -> Result<Self, Error> {
         if Stored::is_at(name) {
-            return Self::stored(name, settings, ranks, report);
+            return Self::stored(name, settings, prompts, ranks, report);
         } else if settings.value("step").is_some() {
             return Err(not_a_run(name));
         }
@@ -68,7 +77,7 @@ impl<M: BlockModel> Trained<M> {
             )));
         }
         let start = origin.as_ref().map_or(Start::Random, Start::Base);
-        let mut trained = Self::load(config, start, 0, ranks, report)?;
+        let mut trained = Self::load(config, (start, 0), prompts, ranks, report)?;
         if let Some(folder) = &folder {
             export::attention::restore(&mut trained.pipeline.attention, folder)?;
         }
@@ -77,8 +86,8 @@ impl<M: BlockModel> Trained<M> {
 
     fn load(
         config: Config,
-        start: Start,
-        step: u64,
+        (start, step): (Start, u64),
+        prompts: &[&str],
         ranks: &Ranks,
         report: &mut Report,
     ) -> Result<Self, Error> {
@@ -93,8 +102,19 @@ impl<M: BlockModel> Trained<M> {
             work: Work::Sample,
             streamed: memory::plan_sampling::<M>(&config, tokens, &compute, ranks, report)?,
         };
+        let (encoders, negative) = (Arc::new(encoders), &config.sample.negative_prompt);
+        let (pipeline, loaded, texts) = std::thread::scope(|scope| {
+            let texts = scope.spawn(|| match prompts {
+                [] => Ok(Vec::new()),
+                _ => encoders.embed_all(prompts, negative),
+            });
+            let pipeline = loading.pipeline(encoders.clone(), start, report);
+            (pipeline, Instant::now(), texts.join())
+        });
         Ok(Self {
-            pipeline: loading.pipeline(Arc::new(encoders), start, report)?,
+            pipeline: pipeline?,
+            texts: texts.unwrap_or_else(|panic| resume_unwind(panic))?,
+            text_seconds: loaded.elapsed().as_secs_f32(),
             config,
             step,
         })

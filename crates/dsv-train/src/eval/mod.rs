@@ -125,7 +125,8 @@ fn measure<M: BlockModel>(
         config,
         pipeline,
         step,
-    } = &Trained::<M>::stored(run, settings, ranks, report)?;
+        ..
+    } = &Trained::<M>::stored(run, settings, &[], ranks, report)?;
     if config.distill.is_on() && config.data.path.is_none() {
         return Err(Error::file(
             run,
