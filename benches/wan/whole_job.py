@@ -7,6 +7,7 @@ The file is an MP4 where there is FFmpeg, and otherwise a GIF.
 """
 
 import argparse
+import os
 import re
 import shutil
 import sys
@@ -31,6 +32,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
 
+    # The peer would otherwise compile its Python sources at every start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     card = Card(args.device)
     dense_steps = args.steps // 5 if args.dense_steps is None else args.dense_steps
     peer = [sys.executable, PEERS / "wan_sample.py"]

@@ -122,7 +122,7 @@ fn defaults(model: &Path, given: &Settings, report: &mut Report) -> Result<Setti
     // These presets fine-tune at the rate of pretraining, whose noise would exceed the gap to be closed.
     match preset {
         Preset::Tiny => own.set("train.learning_rate", config.train.learning_rate / 10.0)?,
-        Preset::Small => own.set("train.learning_rate", config.train.learning_rate / 30.0)?,
+        Preset::Small => own.set("train.learning_rate", config.train.learning_rate / 7.5)?,
         _ => {}
     }
     own.set("sample.every", 0)?;
