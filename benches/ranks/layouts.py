@@ -7,10 +7,11 @@ import argparse
 
 from steps import COUNTED_STEP, first_steps
 
-LAYOUTS = ["frames", "patches", "strips"]
-# Every rank has all heads, and no block sends its keys again to be recomputed.
-JOB = ["parallel.head_ranks=1", "train.keep_blocks=1000", "attention.sparse_below=1"]
+LAYOUTS = ["frames", "strips", "patches", "boxes"]
+# No block sends its keys again to be recomputed.
+JOB = ["train.keep_blocks=1000", "attention.sparse_below=1"]
 COLUMNS = {
+    "Heads": ["heads"],
     "Keys": ["keys"],
     "Their gradients": ["key_gradients"],
     "Tail, both ways": ["tail", "tail_gradients"],
@@ -28,13 +29,18 @@ def main() -> None:
 
     rows = {"Dense, `ring`": ["parallel.routing=ring", "attention.mode=dense"]}
     rows |= {f"`direct`, `{layout}`": ["parallel.routing=direct", f"parallel.layout={layout}"] for layout in LAYOUTS}
-    print("| Routing and layout, in MB |", " | ".join(COLUMNS), "| All | Of the ring's |\n" + "|---" * (len(COLUMNS) + 3) + "|")
-    totals = []
+    rows = {name: ["parallel.head_ranks=1", *settings] for name, settings in rows.items()} | {"As planned, by default": []}
+    titles = ["Routing and layout, in MB", "Density", *COLUMNS, "All", "Of the ring's", "The same for attention alone"]
+    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
+    ring: list[int] = []
     for name, settings in rows.items():
-        sent = first_steps(args.dsv, COUNTED_STEP, JOB + settings, [*flags, f"--ranks={args.ranks}"])[-1]["bytes"]
-        totals.append(sum(sent.values()))
-        cells = [sum(sent.get(kind, 0) for kind in kinds) for kinds in COLUMNS.values()] + totals[-1:]
-        print(f"| {name} |", " | ".join(f"{cell / 1e6:.1f}" for cell in cells), f"| {totals[-1] / totals[0]:.0%} |", flush=True)
+        step = first_steps(args.dsv, COUNTED_STEP, JOB + settings, [*flags, f"--ranks={args.ranks}"])[-1]
+        sent = step["bytes"]
+        totals = [sum(sent.values()), sum(sent.values()) - sent["collectives"]]
+        ring = ring or totals
+        sizes = [sum(sent.get(kind, 0) for kind in kinds) for kinds in COLUMNS.values()] + totals[:1]
+        cells = [f"{size / 1e6:.1f}" for size in sizes] + [f"{own / dense:.1%}" for own, dense in zip(totals, ring, strict=True)]
+        print(f"| {name} | {step['density']:.3f} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,16 +29,17 @@ def main() -> None:
     parser.add_argument("--transports", nargs="+", choices=["copy-engine", "nccl", "host"], default=["copy-engine", "nccl"])
     args, flags = parser.parse_known_args()
 
-    alone = statistics.median(step["seconds"] for step in first_steps(args.dsv, STEPS, JOB, flags)[UNTIMED_STEPS:])
-    print("| Ranks | Step, s | Of one rank's speed | Exchanges | Host waits | Sent, MB |\n" + "|---" * 6 + "|")
-    print(f"| One | {alone:.3f} | 1 | | | |", flush=True)
-    for transport in args.transports:
-        settings = [*JOB, "parallel.shard=true", f"parallel.transport={transport}"]
-        steps = first_steps(args.dsv, STEPS, settings, [*flags, "--ranks=2"])
+    print("| Ranks | Step, s | Of one rank's speed | Last loss | Exchanges | Host waits | Sent, MB |\n" + "|---" * 7 + "|")
+    rows: dict[str, list[str]] = {"One": []}
+    rows |= {f"Two, {it}": ["--ranks=2", "--set=parallel.shard=true", f"--set=parallel.transport={it}"] for it in args.transports}
+    alone = 0.0
+    for name, ranks in rows.items():
+        steps = first_steps(args.dsv, STEPS, JOB, flags + ranks)
         seconds = statistics.median(step["seconds"] for step in steps[UNTIMED_STEPS:])
-        counts, sent = (steps[COUNTED_STEP - 1][key] for key in ("counts", "bytes"))
-        cells = f"{counts['exchanges']} | {counts['host_waits']} | {sum(sent.values()) / 1e6:.0f}"
-        print(f"| Two, {transport} | {seconds:.3f} | {alone / seconds:.2f} | {cells} |", flush=True)
+        alone = alone or seconds
+        counts, sent = (steps[COUNTED_STEP - 1].get(key) or {} for key in ("counts", "bytes"))
+        cells = f"{counts.get('exchanges', '')} | {counts.get('host_waits', '')} | {sum(sent.values()) / 1e6:.0f}"
+        print(f"| {name} | {seconds:.3f} | {alone / seconds:.2f} | {steps[-1]['loss']:.5f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

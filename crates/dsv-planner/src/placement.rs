@@ -17,8 +17,10 @@ pub enum Layout {
     /// The same rows of every frame.
     Strips,
     /// The same rectangle of every frame.
-    #[default]
     Patches,
+    /// A rectangle of some frames, as near to a cube of tokens as halving gives.
+    #[default]
+    Boxes,
 }
 
 /// The owner of each *span* of a sequence: a run of tokens that is never split, so that it holds
@@ -74,7 +76,8 @@ impl Placement {
             Layout::Runs => {}
             Layout::Frames => sort(&mut centres, [0, 1, 2]),
             Layout::Strips => sort(&mut centres, [1, 2, 0]),
-            Layout::Patches => bisect(&mut centres, &in_turn),
+            Layout::Patches => bisect(&mut centres, &in_turn, &[[1, 2, 0], [2, 1, 0]]),
+            Layout::Boxes => bisect(&mut centres, &in_turn, &[[1, 2, 0], [2, 1, 0], [0, 1, 2]]),
         }
         for ((index, _), owner) in centres.into_iter().zip(in_turn) {
             owners[index] = owner;
@@ -155,8 +158,9 @@ fn sort(centres: &mut [Centre], axes: [usize; 3]) {
     });
 }
 
-/// Halves the ranks in `owners`, and the frame across its longer side, until each part has one rank.
-fn bisect(centres: &mut [Centre], owners: &[usize]) {
+/// Halves the ranks in `owners`, and the spans with them, until each part has one rank. Of the `orders`
+/// of the axes, a cut takes the earliest whose first axis is longest.
+fn bisect(centres: &mut [Centre], owners: &[usize], orders: &[[usize; 3]]) {
     let first = owners[0];
     let last = owners[owners.len() - 1];
     if first == last {
@@ -166,10 +170,12 @@ fn bisect(centres: &mut [Centre], owners: &[usize]) {
         let along = || centres.iter().map(|(_, at)| at[axis]);
         along().fold(f64::MIN, f64::max) - along().fold(f64::MAX, f64::min)
     };
-    let tall = extent(1) >= extent(2);
-    sort(centres, if tall { [1, 2, 0] } else { [2, 1, 0] });
+    let longest = orders
+        .iter()
+        .min_by(|a, b| extent(b[0]).total_cmp(&extent(a[0])));
+    sort(centres, *longest.expect("there is an order"));
     let cut = owners.partition_point(|&owner| owner <= first.midpoint(last));
     let (near, far) = centres.split_at_mut(cut);
-    bisect(near, &owners[..cut]);
-    bisect(far, &owners[cut..]);
+    bisect(near, &owners[..cut], orders);
+    bisect(far, &owners[cut..], orders);
 }

@@ -122,7 +122,7 @@ impl Case {
 
 #[test]
 fn every_strategy_gives_one_ranks_results_and_the_planners_bytes() {
-    let layouts = [Layout::Patches, Layout::Strips, Layout::Runs];
+    let layouts = [Layout::Boxes, Layout::Strips, Layout::Runs];
     for pattern in patterns() {
         let case = Case::new(pattern, DType::F32, &Device::flex());
         for ranks in [2, 3, 4, 8] {

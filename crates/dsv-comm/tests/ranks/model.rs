@@ -110,7 +110,7 @@ fn ranks_give_one_ranks_loss_and_gradients() {
         let expected = step(&(0..TOKENS).collect::<Vec<_>>(), &alone);
         for ranks in [2, 3, 4, 8] {
             let placement =
-                Placement::new(order().positions(), 128, ranks, Layout::Patches).unwrap();
+                Placement::new(order().positions(), 128, ranks, Layout::default()).unwrap();
             on_ranks(ranks, |world| {
                 for strategy in strategies(ranks) {
                     let plan = BlockPlan::even(strategy, HEADS);

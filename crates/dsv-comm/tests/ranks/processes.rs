@@ -62,7 +62,7 @@ fn check_every_strategy(
         let mut case = Case::new(pattern, dtype, device);
         case.waits_for_each = waits_for_each;
         for strategy in Strategy::all(world.ranks(), 5) {
-            case.check(world, strategy, Layout::Patches);
+            case.check(world, strategy, Layout::default());
         }
     }
     "done".into()
