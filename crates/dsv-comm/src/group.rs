@@ -10,6 +10,7 @@ use dsv_planner::{Kind, Traffic};
 use crate::Error;
 use crate::cuda::Timeline;
 use crate::link::{Frame, Mailbox};
+use crate::rows::Tables;
 use crate::tensors::Form;
 use crate::transport::{Collective, Exchange, HostTransport, Transfer, Transport};
 
@@ -51,6 +52,7 @@ struct Endpoint {
     sent: Mutex<Traffic>,
     counts: Mutex<Counts>,
     timeline: Arc<Timeline>,
+    tables: Tables,
 }
 
 /// Some ranks of a run, as one of them sees it. A clone is cheap.
@@ -98,6 +100,7 @@ impl Group {
                 sent: Mutex::default(),
                 counts: Mutex::default(),
                 timeline: Arc::default(),
+                tables: Tables::default(),
             }),
         }
     }
@@ -161,6 +164,10 @@ impl Group {
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         &self.endpoint.timeline
+    }
+
+    pub(crate) fn tables(&self) -> &Tables {
+        &self.endpoint.tables
     }
 
     pub(crate) fn transport(&self) -> MutexGuard<'_, Box<dyn Transport>> {

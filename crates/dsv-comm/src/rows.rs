@@ -1,5 +1,8 @@
 //! Builds a `[batch, heads, tokens, width]` tensor from heads and spans of others, in one pass over the values.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_cubecl::kernel::into_contiguous;
 use cubecl::prelude::*;
@@ -7,10 +10,18 @@ use cubecl::server::Handle;
 use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, with_float};
 use dsv_compute::{cube_device, from_primitive, primitive};
 
+/// Enough for every block's plan at a few sizes.
+const KEPT_TABLES: usize = 1024;
+
+/// The tables that were used lately, since an upload stalls the GPU's kernels.
+#[derive(Default)]
+pub(crate) struct Tables(Mutex<HashMap<Vec<u32>, Arc<Table>>>);
+
 /// Lists of heads and of spans, end to end. A GPU has a copy.
 pub(crate) struct Table {
     entries: Vec<u32>,
     uploaded: Option<Handle>,
+    device: Device,
     /// The tokens in a span.
     span: usize,
 }
@@ -42,18 +53,34 @@ struct Side {
     tokens: usize,
 }
 
-impl Table {
-    pub fn new(entries: impl Iterator<Item = usize>, span: usize, device: &Device) -> Self {
+impl Tables {
+    pub fn get(
+        &self,
+        entries: impl Iterator<Item = usize>,
+        span: usize,
+        device: &Device,
+    ) -> Arc<Table> {
         let entries = Vec::from_iter(entries.map(|it| it as u32));
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match kept.get(&entries) {
+            Some(table) if table.span == span && table.device == *device => return table.clone(),
+            _ if kept.len() == KEPT_TABLES => kept.clear(),
+            _ => {}
+        }
         let upload =
             |cube: cubecl::Device| cube.client().create_from_slice(u32::as_bytes(&entries));
-        Self {
+        let table = Arc::new(Table {
             uploaded: cube_device(device).map(upload),
-            entries,
+            entries: entries.clone(),
+            device: device.clone(),
             span,
-        }
+        });
+        kept.insert(entries, table.clone());
+        table
     }
+}
 
+impl Table {
     /// The `blocks` cover all of `shape`, and each lies within its source. There is at least one.
     pub fn assemble(&self, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
         match &self.uploaded {

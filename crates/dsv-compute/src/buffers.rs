@@ -2,7 +2,7 @@
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, DispatchDevice};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeBackend, CubeDevice};
@@ -74,6 +74,11 @@ pub fn primitive(tensor: Tensor<1>) -> CubeTensor {
 
 /// Undoes [`primitive`].
 pub fn from_primitive(buffer: CubeTensor) -> Tensor<1> {
+    Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
+}
+
+/// As [`from_primitive`], for a buffer of integers.
+pub fn integers_from_primitive(buffer: CubeTensor) -> Tensor<1, Int> {
     Tensor::from_primitive::<Cube>(<Cube as Buffers>::from_buffer(buffer))
 }
 

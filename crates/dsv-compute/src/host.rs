@@ -7,12 +7,12 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_cubecl::Cube;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
-use crate::buffers::{Buffers, cube_device, from_primitive, primitive};
+use crate::buffers::{cube_device, from_primitive, integers_from_primitive, primitive};
+use crate::launch::empty_on;
 use crate::stream::{Failure, KernelStreams, locked};
 
 /// Memory that the device reads and writes directly.
@@ -206,9 +206,7 @@ impl HostTensor {
         if let (Values::Pinned(streams, pinned, len, dtype), None) = (&self.values, &self.arriving)
         {
             let cube = cube_device(&self.device).expect("it is a CUDA device");
-            let handle = cube.client().empty(len * dtype.size());
-            let tensor =
-                CubeTensor::new_contiguous(cube.client(), cube, [*len].into(), handle, *dtype);
+            let tensor = empty_on(&cube, [*len], *dtype);
             self.arriving = Some(Transfer::begin(streams, tensor, pinned, false)?);
         }
         Ok(())
@@ -228,9 +226,7 @@ impl HostTensor {
         let place = (&self.device, self.dtype());
         match self.values {
             Values::Plain(data) => Ok(Tensor::from_data(data, place)),
-            _ => Ok(Tensor::from_primitive::<Cube>(
-                <Cube as Buffers>::from_buffer(self.arrived()?),
-            )),
+            _ => self.arrived().map(integers_from_primitive),
         }
     }
 

@@ -59,10 +59,22 @@ pub fn len(x: &CubeTensor) -> usize {
 
 /// An unwritten tensor on the device of `like`.
 pub fn empty(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
-    let client = like.client.clone();
-    let shape = shape.into();
+    allocate(
+        like.client.clone(),
+        like.device.clone(),
+        shape.into(),
+        dtype,
+    )
+}
+
+/// An unwritten tensor on `device`.
+pub fn empty_on(device: &cubecl::Device, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
+    allocate(device.client(), device.clone(), shape.into(), dtype)
+}
+
+fn allocate(client: Client, device: cubecl::Device, shape: Shape, dtype: DType) -> CubeTensor {
     let handle = client.empty(shape.num_elements() * dtype.size());
-    CubeTensor::new_contiguous(client, like.device.clone(), shape, handle, dtype)
+    CubeTensor::new_contiguous(client, device, shape, handle, dtype)
 }
 
 /// `x` under another shape with as many elements.

@@ -19,7 +19,9 @@ pub mod ptx;
 pub mod stream;
 mod toolkit;
 
-pub use buffers::{Buffers, cube_device, from_primitive, primitive, read_beside};
+pub use buffers::{
+    Buffers, cube_device, from_primitive, integers_from_primitive, primitive, read_beside,
+};
 pub use host::{HostTensor, Transfer};
 pub use memory::{ExactSizes, spare_memory};
 pub use toolkit::{cuda_versions, toolkit_version};

@@ -123,13 +123,16 @@ pub fn backward(
     Occupancy::Full.backward(q, k, v, selection, attended, d_output)
 }
 
+/// With fewer, copies fall behind sparse attention.
+const SPARE_MULTIPROCESSORS: usize = 4;
+
 /// How much of a GPU a pass takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Occupancy {
     /// Every multiprocessor.
     Full,
-    /// All but one. The driver copies within a GPU by a kernel, which would otherwise wait for the
+    /// All but four. The driver copies within a GPU by a kernel, which would otherwise wait for the
     /// end of the pass.
     BesideTransfers,
 }
@@ -138,7 +141,8 @@ impl Occupancy {
     fn call(self, tensors: [&Tensor<4>; 3], selection: Option<&Selection>) -> Result<Call, Error> {
         let path = KernelPath::for_tensors(&tensors[0].device(), tensors[0].dtype());
         let mut call = Call::new(path, tensors, selection)?;
-        call.problem.spare_multiprocessors = usize::from(self == Self::BesideTransfers);
+        call.problem.spare_multiprocessors =
+            usize::from(self == Self::BesideTransfers) * SPARE_MULTIPROCESSORS;
         Ok(call)
     }
 

@@ -29,6 +29,7 @@ mod devices;
 #[path = "../../../tests/fake_cuda/mod.rs"]
 mod fake_cuda;
 mod gpu;
+mod interleave;
 mod layer;
 mod muon;
 mod node;
@@ -38,6 +39,7 @@ mod plain;
 mod rotation;
 
 pub use adamw::{AdamWState, AdamWStep, squared_norm};
+pub use interleave::{deinterleave, interleave};
 pub use muon::{MuonStep, orthogonalise};
 pub use ops::{
     Projected, feed_forward_fp8, gelu, head_norm, layer_norm, merge_heads, modulated_norm,

@@ -3,6 +3,7 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{DType, Tensor};
 use dsv_comm::{Error, Group};
+use dsv_layers::{deinterleave, interleave};
 
 /// So many bf16 values add up to an f32 exactly.
 const TERMS: usize = 3;
@@ -42,7 +43,8 @@ pub(crate) fn own_part<T: Copy + Default>(values: &[T], group: &Group) -> Vec<T>
     own
 }
 
-/// Begins to gather `shards` in a buffer of f32 or bf16. The result waits for the whole parameters.
+/// Begins to gather `shards`, which have one type, in a buffer of f32 or bf16. The result waits for
+/// the whole parameters.
 pub(crate) fn gather(
     group: &Group,
     shards: Vec<Shard>,
@@ -50,54 +52,39 @@ pub(crate) fn gather(
 ) -> Result<impl FnOnce() -> Result<Vec<Tensor<1>>, Error> + use<>, Error> {
     let ranks = group.ranks();
     let (mut parts, mut exact, mut places) = (Vec::new(), Vec::new(), Vec::new());
-    // The values so far of each kind: rounded, and exact.
-    let mut ends = [0, 0];
-    for Shard {
-        values,
-        len,
-        rounded,
-    } in shards
-    {
-        let kind = usize::from(!rounded && dtype != DType::F32);
-        places.push((kind, ends[kind], len));
-        ends[kind] += values.dims()[0];
-        match kind {
-            0 => parts.push(values.cast(dtype)),
-            _ => exact.push(values),
+    for shard in shards {
+        let is_exact = !shard.rounded && dtype != DType::F32;
+        places.push((is_exact, shard.len));
+        match is_exact {
+            true => exact.push(shard.values),
+            false => parts.push(shard.values),
         }
     }
+    let padded = |all: &[Tensor<1>]| Vec::from_iter(all.iter().map(|it| it.dims()[0] * ranks));
+    let (rounded, exact_lens) = (parts.len(), padded(&exact));
     if !exact.is_empty() {
-        let mut rest = Tensor::cat(exact, 0);
-        for _ in 0..TERMS {
-            let term = rest.clone().cast(dtype);
-            rest = rest - term.clone().cast(DType::F32);
-            parts.push(term);
+        // Each term is what rounding left of the one before.
+        parts.push(interleave(exact, 1, DType::F32));
+        for _ in 1..TERMS {
+            let rest = parts[parts.len() - 1].clone();
+            parts.push(rest.clone() - rest.cast(dtype).cast(DType::F32));
         }
     }
-    let pending = (!parts.is_empty()).then(|| group.start_all_gather(Tensor::cat(parts, 0)));
+    let lens = padded(&parts);
+    let pending = (!parts.is_empty()).then(|| group.start_all_gather(interleave(parts, 1, dtype)));
     let pending = pending.transpose()?;
     Ok(move || {
         let Some(pending) = pending else {
             return Ok(Vec::new());
         };
-        let rows = pending.wait()?.reshape([ranks, ends[0] + TERMS * ends[1]]);
-        let term = |at: usize| {
-            rows.clone()
-                .narrow(1, ends[0] + at * ends[1], ends[1])
-                .cast(DType::F32)
-        };
-        let exact = (0..TERMS)
-            .filter(|_| ends[1] > 0)
-            .map(term)
-            .reduce(Tensor::add);
-        let kinds = Vec::from_iter([rows].into_iter().chain(exact));
-        let whole = |(kind, start, len): (usize, usize, usize)| {
-            let each = len.div_ceil(ranks);
-            let padded = kinds[kind]
-                .clone()
-                .narrow(1, start, each)
-                .reshape([ranks * each]);
-            padded.narrow(0, 0, len)
+        let mut wholes = deinterleave(pending.wait()?, ranks, &lens);
+        let terms = wholes.drain(rounded..).map(|it| it.cast(DType::F32));
+        let sum = terms.reduce(Tensor::add);
+        let rows = sum.map(|sum| deinterleave(sum, ranks, &exact_lens));
+        let mut kinds = [wholes, rows.unwrap_or_default()].map(Vec::into_iter);
+        let whole = |(is_exact, len): (bool, usize)| {
+            let padded = kinds[usize::from(is_exact)].next();
+            padded.expect("one for each shard").narrow(0, 0, len)
         };
         Ok(places.into_iter().map(whole).collect())
     })

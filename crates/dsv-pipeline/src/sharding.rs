@@ -9,7 +9,7 @@ use std::vec::IntoIter;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use dsv_comm::Group;
-use dsv_dit::{BlockModel, DitConfig, Parameters, Rope, SelfAttention, Weight};
+use dsv_dit::{BlockModel, Dit, DitConfig, Parameters, Rope, SelfAttention, Weight};
 
 use crate::Error;
 use crate::flat::{self, Shard};
@@ -61,7 +61,7 @@ struct Filled(IntoIter<Tensor<1>>);
 impl ModuleMapper for Filled {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let values = self.0.next().expect("one for each parameter");
-        Param::from_tensor(values.cast(DType::F32).reshape(param.lazy_shape()))
+        Param::from_tensor(values.reshape(param.lazy_shape()))
     }
 }
 
@@ -187,7 +187,12 @@ impl<M: BlockModel> WeightSharding<M> {
         let shards = rows(held).zip(flat::sizes(skeleton)).map(shard);
         let gathered = flat::gather(group, shards.collect(), dtype)?;
         Ok(Box::new(|| {
-            Ok(skeleton.clone().map(&mut Filled(gathered()?.into_iter())))
+            let mut values = gathered()?;
+            // Only the built-in model takes rounded matrices, and still gives f32 gradients.
+            if M::NAME != Dit::NAME {
+                values = values.into_iter().map(|it| it.cast(DType::F32)).collect();
+            }
+            Ok(skeleton.clone().map(&mut Filled(values.into_iter())))
         }))
     }
 

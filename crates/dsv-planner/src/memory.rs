@@ -12,6 +12,8 @@ const FP8_WIDTHS: f64 = 4.0;
 const SAMPLING_WIDTHS: f64 = 6.0;
 /// The block in its backward pass takes this many times its graph.
 const BACKWARD_GRAPHS: f64 = 1.5;
+/// With shards it also has so many f32 copies of its parameters: whole gradients, and buffers that travel.
+const TRAVELLING_COPIES: f64 = 2.5;
 
 /// For each token, in f32 values: what the embedding and the head hold in units of the width, and
 /// the batches and the loss in units of a token's own size.
@@ -47,6 +49,8 @@ pub struct Storage {
     pub activation_bytes: f64,
     /// Whether the blocks' products are in FP8.
     pub fp8: bool,
+    /// Whether a block's gathered matrices are f32 even when the activations are not.
+    pub widens: bool,
 }
 
 impl Storage {
@@ -63,6 +67,7 @@ impl Storage {
             token_dim: 64.0,
             activation_bytes: 2.0,
             fp8: false,
+            widens: false,
         }
     }
 }
@@ -96,13 +101,14 @@ impl Memory {
         let values = tokens * (GRAPH_WIDTHS * width + GRAPH_FFN_DIMS * model.ffn_dim as f64)
             + text * TEXT_WIDTHS * width;
         let block = storage.parameters / model.layers as f64;
-        // With shards, a block's graph holds its gathered weights, and its gradients are whole at first.
         let gathered = if shards > 1 { 4.0 * block } else { 0.0 };
         // A graph holds its block's weights as they are multiplied: rounded, or else merged with adapters.
         let bytes = storage.activation_bytes;
         let held = if bytes < 4.0 { block } else { storage.adapted };
         let in_fp8 = tokens * (FP8_WIDTHS * width + model.ffn_dim as f64) + block;
-        let graph = bytes * (values + held) - f64::from(storage.fp8) * in_fp8 + gathered;
+        // With shards those are the gathered ones, unless they come in another type.
+        let both = f64::from(storage.widens || storage.fp8 || bytes == 4.0);
+        let graph = bytes * (values + held) - f64::from(storage.fp8) * in_fp8 + both * gathered;
         // Under adapters the embedding keeps no graph.
         let outer_widths = if storage.adapted > 0.0 {
             1.0
@@ -128,7 +134,9 @@ impl Memory {
                 * tokens
                 * (SAMPLING_WIDTHS * width + GRAPH_FFN_DIMS * model.ffn_dim as f64)
                 + gathered,
-            backward: (BACKWARD_GRAPHS - 1.0) * graph + merged_gradients + gathered,
+            backward: (BACKWARD_GRAPHS - 1.0) * graph
+                + merged_gradients
+                + TRAVELLING_COPIES * gathered,
         }
     }
 

@@ -4,7 +4,7 @@
 use std::vec::IntoIter;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
-use burn::tensor::{Gradients, Shape, Tensor};
+use burn::tensor::{DType, Gradients, Shape, Tensor};
 
 fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     let len = tensor.shape().num_elements();
@@ -42,7 +42,8 @@ impl ModuleVisitor for Trainable {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if trains(param) {
             let leaf = param.val();
-            let take = move |found: &mut Gradients| flat(take_gradient(&leaf, found));
+            let take =
+                move |found: &mut Gradients| flat(take_gradient(&leaf, found)).cast(DType::F32);
             self.0.push(Box::new(take));
         }
     }

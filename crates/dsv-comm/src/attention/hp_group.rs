@@ -1,6 +1,7 @@
 //! Head-wise parallelism: from all heads of a rank's tokens to some heads of an HP group's, and back.
 
 use std::array::from_fn;
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use dsv_planner::{BlockPlan, Kind, Placement};
@@ -17,7 +18,7 @@ pub(super) struct HpGroup {
     shape: [usize; 4],
     members: Vec<Member>,
     /// `None` where nothing moves. It starts with the numbers from 0, for a list that keeps its order.
-    table: Option<Table>,
+    table: Option<Arc<Table>>,
 }
 
 struct Member {
@@ -72,7 +73,7 @@ impl HpGroup {
             group: all.subgroup(&ranks)?,
             shape: like.dims(),
             members: ranks.iter().zip(&plan.heads).map(member).collect(),
-            table: moves.then(|| Table::new(entries, span, &form.device)),
+            table: moves.then(|| all.tables().get(entries, span, &form.device)),
             form,
         })
     }

@@ -2,12 +2,10 @@
 //! gives the parcel's size, and one kernel makes the lists of the mask.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_cubecl::Cube;
-use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use dsv_common::TAIL_RUN;
-use dsv_compute::launch::{CUBE, buffer, cubes_for, launch, upload};
-use dsv_compute::{Buffers, cube_device, from_primitive};
+use dsv_compute::launch::{CUBE, buffer, cubes_for, empty_on, launch, upload};
+use dsv_compute::{cube_device, from_primitive, integers_from_primitive};
 use dsv_kernels::Pattern;
 
 use crate::tensors::indices;
@@ -97,11 +95,7 @@ fn on_gpu(
     let [rows, sent, ..] = lens;
     let client = &device.client();
     // A kernel's argument cannot be empty.
-    let empty = |len: usize, dtype: DType| {
-        let handle = client.empty(len.max(1) * dtype.size());
-        let shape = [len.max(1)].into();
-        CubeTensor::new_contiguous(client.clone(), device.clone(), shape, handle, dtype)
-    };
+    let empty = |len: usize, dtype| empty_on(&device, [len.max(1)], dtype);
     let lists = lens.map(|len| empty(len, DType::I32));
     let weights = empty(if weighted { rows } else { 0 }, DType::F32);
     let [source, asked, replaced, runs] = lists.each_ref().map(buffer);
@@ -122,7 +116,7 @@ fn on_gpu(
         tail,
         weighted
     );
-    let tensor = |at: usize| Tensor::from_primitive::<Cube>(Cube::from_buffer(lists[at].clone()));
+    let tensor = |at: usize| integers_from_primitive(lists[at].clone());
     let lists = std::array::from_fn(|at| (lens[at] > 0).then(|| tensor(at)));
     (lists, weighted.then(|| from_primitive(weights)))
 }

@@ -45,7 +45,7 @@ struct State {
     /// `None` once they have been aborted.
     carriers: Option<Carriers>,
     /// The end of each exchange that is not done, and when it was begun.
-    flying: VecDeque<(Arc<CudaEvent>, Instant)>,
+    flying: VecDeque<(CudaEvent, Instant)>,
 }
 
 pub(super) struct Communicator {
@@ -91,7 +91,7 @@ impl Communicator {
     pub fn run(
         &self,
         enqueue: impl FnOnce(&mut Carriers) -> Result<CudaEvent, Error>,
-    ) -> Result<Arc<CudaEvent>, Error> {
+    ) -> Result<(), Error> {
         let mut state = self.state();
         let Some(carriers) = &mut state.carriers else {
             self.mailbox.check()?;
@@ -99,9 +99,9 @@ impl Communicator {
                 "exchanges were aborted by an earlier failure".into(),
             ));
         };
-        let done = Arc::new(enqueue(carriers)?);
-        state.flying.push_back((done.clone(), Instant::now()));
-        Ok(done)
+        let done = enqueue(carriers)?;
+        state.flying.push_back((done, Instant::now()));
+        Ok(())
     }
 
     pub fn abort(&self) {

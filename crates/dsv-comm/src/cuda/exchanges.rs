@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUevent_wait_flags, CUstream};
+use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaEvent, CudaStream, result};
 use cudarc::nccl::sys::ncclDataType_t::{ncclFloat32, ncclUint8};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
@@ -11,6 +11,7 @@ use dsv_compute::stream::KernelStreams;
 
 use super::communicator::{Carriers, Communicator};
 use super::ipc::Engine;
+use super::progress::{Mark, Progress};
 use super::windows::Buffer;
 use super::{CudaTransport, failed};
 use crate::transport::Collective;
@@ -22,6 +23,7 @@ pub(super) struct Exchanges {
     kernels: Arc<KernelStreams>,
     /// Marks the kernels before an exchange.
     before: CudaEvent,
+    progress: Progress,
     /// The peers that the copy engine reaches.
     near: BTreeSet<usize>,
     pub host_waits: bool,
@@ -42,6 +44,7 @@ impl Exchanges {
             near: engine.iter().flat_map(Engine::peers).collect(),
             communicator: Communicator::join(all, engine)?,
             before: context.new_event(None).map_err(failed("making an event"))?,
+            progress: Progress::new(context).map_err(failed("making a counter"))?,
             host_waits: kernels.host_waits(),
             stream,
             kernels,
@@ -138,10 +141,12 @@ impl Exchanges {
             let marked = self.kernels.run(mark);
             let ordered = marked.and_then(|()| Ok(self.stream.wait(before)?));
             ordered.map_err(failed("ordering an exchange"))?;
-            flight.done = Some(self.communicator.run(|carriers| {
+            self.communicator.run(|carriers| {
                 enqueue(carriers, self.stream.cu_stream(), &flight.buffers)?;
+                let done = self.progress.mark(&self.stream);
+                flight.done = Some(done.map_err(failed("counting an exchange"))?);
                 (self.stream.record_event(None)).map_err(failed("recording an event"))
-            })?);
+            })?;
         }
         Ok(flight)
     }
@@ -164,7 +169,7 @@ impl Drop for Exchanges {
 pub(super) struct Flight {
     exchanges: Arc<Exchanges>,
     buffers: Vec<(usize, Buffer)>,
-    done: Option<Arc<CudaEvent>>,
+    done: Option<Mark>,
 }
 
 impl Flight {
@@ -173,10 +178,8 @@ impl Flight {
         let Some(done) = self.done.take() else {
             return Ok(());
         };
-        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-        // SAFETY: the event is alive, and the stream is CubeCL's.
-        let wait =
-            |kernels| Ok(unsafe { result::stream::wait_event(kernels, done.cu_event(), flags) }?);
+        // SAFETY: the stream is CubeCL's, and this flight keeps the counter alive.
+        let wait = |kernels| Ok(unsafe { done.hold(kernels) }?);
         let waited = self.exchanges.kernels.run(wait);
         self.exchanges.communicator.mailbox.check()?;
         waited.map_err(failed("an exchange"))?;

@@ -14,7 +14,7 @@ use crate::{Error, Group};
 
 /// What a rank's windows take together, unless its peers are so many that slots would be shorter than this.
 const WINDOW_BYTES: usize = 256 << 20;
-const SHORTEST_SLOT: usize = 4 << 20;
+const SHORTEST_SLOT: usize = 2 << 20;
 const RELEASE_PERIOD: Duration = Duration::from_millis(1);
 
 /// A rank's windows to and from each peer on its host.
@@ -58,7 +58,8 @@ impl Engine {
         let bound = stream.context().bind_to_thread();
         bound.map_err(failed("binding the GPU"))?;
         let counters = Counters::share(&host, 2 * count * count)?;
-        let slot_bytes = (WINDOW_BYTES / SLOTS / count.next_power_of_two()).max(SHORTEST_SLOT);
+        let slot_bytes =
+            (WINDOW_BYTES / SLOTS / (count - 1).next_power_of_two()).max(SHORTEST_SLOT);
         let window = |address, from: usize, to: usize| Window {
             address,
             slot_bytes,

@@ -7,6 +7,7 @@ mod counters;
 mod exchanges;
 mod ipc;
 mod library;
+mod progress;
 mod sharing;
 mod timeline;
 mod windows;
@@ -59,9 +60,8 @@ impl World {
             if !self.suits_nccl(&device)? {
                 return Ok(None);
             }
-            Ok(Some(Cuda(Arc::new(Exchanges::new(
-                self, kernels, transport,
-            )?))))
+            let exchanges = Exchanges::new(self, kernels, transport)?;
+            Ok(Some(Cuda(Arc::new(exchanges))))
         };
         if let Some(cuda) = open().inspect_err(|error| self.abort(error))? {
             *self.transport() = Box::new(cuda);

@@ -41,7 +41,9 @@ pub(super) struct Window {
 }
 
 /// A power of two, so that slots keep their turns when a counter wraps.
-pub(super) const SLOTS: usize = 4;
+pub(super) const SLOTS: usize = 8;
+/// The most pieces of a round. A window holds two rounds, so a fill seldom has to wait.
+const ROUND: usize = SLOTS / 2;
 
 impl Window {
     /// The address and length of each piece of the `buffers`.
@@ -58,29 +60,33 @@ impl Window {
         pieces.collect()
     }
 
-    /// The next piece's slot and its number, from 1.
-    fn next(&mut self) -> (u64, u32) {
+    /// The next piece's slot.
+    fn next(&mut self) -> u64 {
         let slot = self.address + (self.pieces as usize % SLOTS * self.slot_bytes) as u64;
         self.pieces = self.pieces.wrapping_add(1);
-        (slot, self.pieces)
+        slot
     }
 
-    fn fill(&mut self, (from, len): (u64, usize)) -> [Step; 3] {
-        let (to, number) = self.next();
-        [
-            Step::Await(self.pulled, number.wrapping_sub(SLOTS as u32)),
-            Step::Fill(Move { to, from, len }),
-            Step::Signal(self.filled, number),
-        ]
+    fn fill(&mut self, pieces: &[(u64, usize)]) -> Vec<Step> {
+        let last = self.pieces.wrapping_add(pieces.len() as u32);
+        let mut steps = vec![Step::Await(self.pulled, last.wrapping_sub(SLOTS as u32))];
+        for &(from, len) in pieces {
+            let to = self.next();
+            steps.push(Step::Fill(Move { to, from, len }));
+        }
+        steps.push(Step::Signal(self.filled, last));
+        steps
     }
 
-    fn pull(&mut self, (to, len): (u64, usize)) -> [Step; 3] {
-        let (from, number) = self.next();
-        [
-            Step::Await(self.filled, number),
-            Step::Pull(Move { to, from, len }),
-            Step::Signal(self.pulled, number),
-        ]
+    fn pull(&mut self, pieces: &[(u64, usize)]) -> Vec<Step> {
+        let last = self.pieces.wrapping_add(pieces.len() as u32);
+        let mut steps = vec![Step::Await(self.filled, last)];
+        for &(to, len) in pieces {
+            let from = self.next();
+            steps.push(Step::Pull(Move { to, from, len }));
+        }
+        steps.push(Step::Signal(self.pulled, last));
+        steps
     }
 }
 
@@ -100,7 +106,10 @@ pub(super) fn steps(peers: Vec<(&mut [Window; 2], [Vec<&Buffer>; 2])>) -> Vec<St
     while sides.iter().flatten().any(|(pieces, _)| pieces.len() > 0) {
         for (side, step) in sides.iter_mut().zip([Window::fill, Window::pull]) {
             for (pieces, window) in side {
-                steps.extend(pieces.take(SLOTS).flat_map(|piece| step(window, piece)));
+                let round = Vec::from_iter(pieces.take(ROUND));
+                if !round.is_empty() {
+                    steps.extend(step(window, &round));
+                }
             }
         }
     }

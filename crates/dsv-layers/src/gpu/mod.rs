@@ -14,6 +14,7 @@ mod adapted;
 mod cublaslt;
 mod epilogue;
 pub mod fp8;
+pub mod interleave;
 mod layout;
 mod linear;
 mod linear_fp8;

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use dsv_comm::{Group, Pending};
+use dsv_layers::interleave;
 
 use crate::Error;
 
@@ -39,21 +40,17 @@ fn lens(gradients: &[Tensor<1>], ranks: usize) -> Vec<usize> {
 
 /// Rank 0's shard of every gradient, then rank 1's, and so on.
 fn by_rank(gradients: Vec<Tensor<1>>, ranks: usize) -> Tensor<1> {
-    let rows = gradients.into_iter().map(|gradient| {
+    let pad = |gradient: Tensor<1>| {
         let [len] = gradient.dims();
-        let padded = match len.next_multiple_of(ranks) - len {
+        match len.next_multiple_of(ranks) - len {
             0 => gradient,
-            lacking => Tensor::cat(
-                vec![
-                    gradient.clone(),
-                    Tensor::zeros([lacking], &gradient.device()),
-                ],
-                0,
-            ),
-        };
-        padded.reshape([ranks, len.div_ceil(ranks)])
-    });
-    Tensor::cat(rows.collect(), 1).reshape([-1])
+            lacking => {
+                let zeros = Tensor::zeros([lacking], &gradient.device());
+                Tensor::cat(vec![gradient, zeros], 0)
+            }
+        }
+    };
+    interleave(gradients.into_iter().map(pad).collect(), ranks, DType::F32)
 }
 
 impl Sums<'_> {
@@ -74,7 +71,7 @@ impl Sums<'_> {
             Reduction::All(group) => {
                 let totals = self.with_earlier(part, gradients);
                 let lens = lens(&totals, 1);
-                self.pending = Some((part, lens, group.start_all_reduce(Tensor::cat(totals, 0))?));
+                self.pending = Some((part, lens, group.start_all_reduce(by_rank(totals, 1))?));
             }
             Reduction::Scatter(group) => {
                 let lens = lens(&gradients, group.ranks());

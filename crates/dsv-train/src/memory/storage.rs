@@ -79,6 +79,7 @@ pub(crate) fn storage(
         storage.late = trained;
     }
     storage.merges = held == 1.0 || dtype == DType::F32 || dit.fp8;
+    storage.widens = config.architecture.is_some() || config.lora.is_on() && held == 1.0;
     storage.text_dim = dit.text_dim as f64;
     storage.token_dim = dit.token_dim() as f64;
     storage.activation_bytes = dtype.size() as f64;

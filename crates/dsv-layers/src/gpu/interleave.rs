@@ -1,0 +1,108 @@
+//! The kernels that pack many tensors into a buffer of rows, and unpack them.
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list, with_float};
+
+use super::lists::{grid, longest, start, stride};
+
+/// The values in a vector, and for each launch its parts with the vector at which they start in a row.
+fn launches(parts: &[CubeTensor], rows: usize) -> (usize, Vec<(&[CubeTensor], usize)>) {
+    let fits = |lanes: &usize| {
+        parts
+            .iter()
+            .all(|it| (len(it) / rows).is_multiple_of(*lanes))
+    };
+    let widest = 16 / parts[0].dtype.size();
+    let lanes = [widest, 4].into_iter().find(fits).unwrap_or(1);
+    let mut end = 0;
+    let chunks = parts.chunks(longest(&parts[0].client, 1)).map(|chunk| {
+        let first = end;
+        end += chunk.iter().map(len).sum::<usize>() / rows / lanes;
+        (chunk, first)
+    });
+    (lanes, chunks.collect())
+}
+
+pub fn interleave(parts: &[CubeTensor], rows: usize, dtype: DType) -> CubeTensor {
+    let out = empty(&parts[0], [parts.iter().map(len).sum::<usize>()], dtype);
+    let (lanes, launches) = launches(parts, rows);
+    for (parts, first) in launches {
+        with_float!(I of parts[0], with_float!(O of out, launch!(
+            pack_rows::<I, O>,
+            &out.client,
+            grid(parts, lanes),
+            CUBE,
+            lanes,
+            list(parts),
+            buffer(&out),
+            first,
+            rows
+        )));
+    }
+    out
+}
+
+pub fn deinterleave(packed: &CubeTensor, rows: usize, lens: &[usize]) -> Vec<CubeTensor> {
+    let parts = Vec::from_iter(lens.iter().map(|&len| empty(packed, [len], packed.dtype)));
+    let (lanes, launches) = launches(&parts, rows);
+    for (parts, first) in launches {
+        with_float!(F of packed, launch!(
+            unpack_rows::<F>,
+            &packed.client,
+            grid(parts, lanes),
+            CUBE,
+            lanes,
+            buffer(packed),
+            list(parts),
+            first,
+            rows
+        ));
+    }
+    parts
+}
+
+#[cube(launch_unchecked)]
+fn pack_rows<I: Float, O: Float, N: Size>(
+    parts: &Sequence<Box<[Vector<I, N>]>>,
+    packed: &mut [Vector<O, N>],
+    first: usize,
+    rows: usize,
+) {
+    let row = packed.len() / rows;
+    let mut column = first;
+    #[unroll]
+    for i in 0..parts.len() {
+        let part = parts.index(i);
+        let width = part.len() / rows;
+        if CUBE_POS_Y as usize == i {
+            for at in range_stepped(start(), part.len(), stride()) {
+                packed[at / width * row + column + at % width] = Vector::cast_from(part[at]);
+            }
+        }
+        column += width;
+    }
+}
+
+#[cube(launch_unchecked)]
+fn unpack_rows<F: Float, N: Size>(
+    packed: &[Vector<F, N>],
+    parts: &mut Sequence<Box<[Vector<F, N>]>>,
+    first: usize,
+    rows: usize,
+) {
+    let row = packed.len() / rows;
+    let mut column = first;
+    #[unroll]
+    for i in 0..parts.len() {
+        let vectors = parts.index(i).len();
+        let width = vectors / rows;
+        if CUBE_POS_Y as usize == i {
+            for at in range_stepped(start(), vectors, stride()) {
+                parts.index_mut(i)[at] = packed[at / width * row + column + at % width];
+            }
+        }
+        column += width;
+    }
+}
