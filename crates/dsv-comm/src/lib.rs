@@ -49,7 +49,7 @@ mod tensors;
 mod transport;
 mod world;
 
-pub use attention::attention;
+pub use attention::{SavedShare, attention};
 pub use collectives::Pending;
 pub use context::{Context, ContextConfig};
 pub use cuda::CudaTransport;

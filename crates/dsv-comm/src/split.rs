@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use dsv_attention::SparseAttention;
 use dsv_planner::{BlockPlan, Demand, Kind, Placement};
 
-use crate::attention::{SpGroup, attend, check, grain, pack, read_unions, unpack};
+use crate::attention::{SavedShare, SpGroup, attend, check, grain, pack, read_unions, unpack};
 use crate::context::load;
 use crate::planning::Orders;
 use crate::{Context, Error};
@@ -54,24 +54,37 @@ impl Split<'_> {
         k: Tensor<4>,
         v: Tensor<4>,
     ) -> Result<Tensor<4>, Error> {
+        if self.sp_group.group.ranks() > 1 {
+            return Ok(self.attend_saving(block, [q, k, v], None)?.0);
+        }
+        self.plan(block, &[&q, &k, &v])?;
+        Ok(self.attention.attend(block, q, k, v)?)
+    }
+
+    /// [`attend`](Self::attend), with what spares a second call on the same `tensors` its selection
+    /// and its forward kernels. All ranks give what they saved `earlier`, or none does.
+    pub fn attend_saving(
+        &self,
+        block: usize,
+        tensors: [Tensor<4>; 3],
+        earlier: Option<SavedShare>,
+    ) -> Result<(Tensor<4>, SavedShare), Error> {
         let attention = self.attention;
         let SpGroup {
             group, placement, ..
         } = &self.sp_group;
-        let plan = self.plan(block, &[&q, &k, &v])?;
-        if group.ranks() == 1 {
-            return Ok(attention.attend(block, q, k, v)?);
-        }
-        let (given, computed) = (q.dtype(), attention.dtype(&q));
-        let inputs = [q, k, v].map(|x| x.cast(computed));
-        let output = attend(
+        let plan = self.plan(block, &tensors.each_ref())?;
+        let (given, computed) = (tensors[0].dtype(), attention.dtype(&tensors[0]));
+        let attended = attend(
             group,
             placement,
             plan,
-            inputs,
+            tensors.map(|x| x.cast(computed)),
+            earlier,
             |heads, tensors, sp_group| Ok(attention.select_on(block, heads, tensors, sp_group)?),
         );
-        Ok(output.map_err(|error| group.explain(error))?.cast(given))
+        let (output, saved) = attended.map_err(|error| group.explain(error))?;
+        Ok((output.cast(given), saved))
     }
 
     /// Lets the predictors and the profiler learn, and now and then the planner measure.

@@ -7,7 +7,7 @@ use burn::tensor::{Int, Tensor, TensorData};
 use dsv_attention::{
     AttendedKeys, Error as AttentionError, HeadMeasurement, SavedAttention, SparseAttention,
 };
-use dsv_comm::Split;
+use dsv_comm::{SavedShare, Split};
 use dsv_dit::{Rope, SelfAttention};
 
 /// One rank's part in a batch. A rank that runs alone has every token.
@@ -19,10 +19,15 @@ pub struct View<'a> {
     pub rope: Rope,
     /// This rank's tokens, as a share of all.
     pub share: f32,
-    /// The first so many blocks will be recomputed, and save their attention until then. Ranks
-    /// that split a sequence save none.
+    /// The first so many blocks will be recomputed, and save their attention until then. All
+    /// ranks give the same number.
     pub saving: usize,
-    pub(crate) saved: RefCell<BTreeMap<usize, SavedAttention>>,
+    pub(crate) saved: RefCell<BTreeMap<usize, Saved>>,
+}
+
+pub(crate) enum Saved {
+    Whole(SavedAttention),
+    Share(SavedShare),
 }
 
 impl View<'_> {
@@ -95,17 +100,30 @@ impl SelfAttention for View<'_> {
         k: Tensor<4>,
         v: Tensor<4>,
     ) -> Result<Tensor<4>, dsv_dit::Error> {
-        let saved = self.saved.borrow_mut().remove(&block);
-        Ok(match (&self.split, saved) {
-            (Some((split, _)), _) => split.attend(block, q, k, v).map_err(AttentionError::from)?,
-            (None, Some(saved)) => saved.attend([q, k, v])?,
-            (None, None) if block < self.saving => {
-                let (output, saved) = self.attention.attend_saving(block, [q, k, v])?;
-                self.saved.borrow_mut().insert(block, saved);
-                output
+        let earlier = self.saved.borrow_mut().remove(&block);
+        let saves = earlier.is_none() && block < self.saving;
+        let lost = AttentionError::from;
+        let (output, saved) = match (&self.split, earlier) {
+            (_, Some(Saved::Whole(saved))) => return Ok(saved.attend([q, k, v])?),
+            (Some((split, _)), Some(Saved::Share(saved))) => {
+                return Ok(split
+                    .attend_saving(block, [q, k, v], Some(saved))
+                    .map_err(lost)?
+                    .0);
             }
-            (None, None) => self.attention.attend(block, q, k, v)?,
-        })
+            (Some((split, _)), _) if saves => {
+                let (output, saved) = split.attend_saving(block, [q, k, v], None).map_err(lost)?;
+                (output, Saved::Share(saved))
+            }
+            (None, _) if saves => {
+                let (output, saved) = self.attention.attend_saving(block, [q, k, v])?;
+                (output, Saved::Whole(saved))
+            }
+            (Some((split, _)), _) => return Ok(split.attend(block, q, k, v).map_err(lost)?),
+            (None, _) => return Ok(self.attention.attend(block, q, k, v)?),
+        };
+        self.saved.borrow_mut().insert(block, saved);
+        Ok(output)
     }
 }
 

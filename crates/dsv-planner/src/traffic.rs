@@ -130,7 +130,7 @@ impl Tensors {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Passes {
-    /// In the forward pass, and again if the block is recomputed.
+    /// In the forward pass, and again if the block is recomputed without its saved attention.
     pub forward: Traffic,
     /// In the backward pass.
     pub backward: Traffic,

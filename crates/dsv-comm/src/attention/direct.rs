@@ -40,6 +40,7 @@ pub(super) fn attend(
     sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
+    known: Option<Attended>,
     chunks: usize,
 ) -> Result<Pass, Error> {
     let peers = Peers::new(sp_group, &q);
@@ -61,21 +62,23 @@ pub(super) fn attend(
         let parcels = parcels.collect::<Result<_, _>>()?;
         arriving.push(peers.send([Kind::Keys, Kind::Tail], parcels, &chunk.incoming)?);
     }
-    let near =
-        peers.beside(|| attend_part(BesideTransfers, q.clone(), keys.clone(), local.as_ref()))?;
+    let near = || attend_part(BesideTransfers, q.clone(), keys.clone(), local.as_ref());
+    let near = known.is_none().then(|| peers.beside(near)).transpose()?;
     let (mut outputs, mut sums) = (Vec::new(), Vec::new());
     for (chunk, arriving) in chunks.iter_mut().zip(arriving) {
         chunk.received = peers.receive(arriving)?;
+        let Some(near) = &near else { continue };
         let queries = chunk.of(&q);
         let keys = chunk.keys(&peers.form);
         let far = peers
             .beside(|| attend_part(BesideTransfers, queries, keys, chunk.selection.as_ref()))?;
-        let merged = merge(of_heads(&near, &chunk.heads), far);
+        let merged = merge(of_heads(near, &chunk.heads), far);
         outputs.push(merged.output.cast(q.dtype()));
         sums.push(merged.log_sum_exp);
     }
-    let whole = Attended::new(Tensor::cat(outputs, 1), Tensor::cat(sums, 1));
-    let output = whole.output.clone();
+    let whole =
+        known.unwrap_or_else(|| Attended::new(Tensor::cat(outputs, 1), Tensor::cat(sums, 1)));
+    let output = whole.clone();
 
     let pullback = move |gradient: Tensor<4>| {
         let (mut far_queries, mut returning) = (Vec::new(), Vec::new());

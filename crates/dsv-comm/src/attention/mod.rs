@@ -11,7 +11,7 @@ mod route;
 mod sp_group;
 
 use burn::tensor::Tensor;
-use dsv_kernels::{Pattern, Selection, backward, forward};
+use dsv_kernels::{Attended, Pattern, Selection, backward, forward};
 use dsv_planner::{BlockPlan, Grain, Kind, Placement, Routing};
 use hp_group::HpGroup;
 pub(crate) use mask::{pack, read_unions, unpack};
@@ -21,8 +21,17 @@ use crate::node::{Pullback, attach};
 use crate::tensors::divide;
 use crate::{Error, Group};
 
-/// An output, and the way back to the gradients of Q, K and V.
-type Pass = (Tensor<4>, Pullback<3>);
+/// A result, and the way back to the gradients of Q, K and V.
+type Pass = (Attended, Pullback<3>);
+
+/// What a rank keeps of a block's attention, so that recomputing the block need not attend again.
+/// It takes about as much memory as the rank's queries do.
+#[derive(Debug)]
+pub struct SavedShare {
+    output: Tensor<4>,
+    /// The selection and the log-sum-exp of the heads that the rank was dealt, if it was dealt any.
+    heads: Option<(Option<Selection>, Tensor<3>)>,
+}
 
 /// Differentiable attention over a sequence that the ranks of `group` share.
 ///
@@ -36,11 +45,12 @@ pub fn attention(
     selection: Option<&Selection>,
 ) -> Result<Tensor<4>, Error> {
     let [batch, all_heads, ..] = q.dims();
-    attend(
+    let attended = attend(
         group,
         placement,
         plan,
         [q, k, v],
+        None,
         |heads, [q, _], sp_group| {
             let Some(selection) = selection else {
                 return Ok(None);
@@ -69,21 +79,24 @@ pub fn attention(
                 list,
             )?))
         },
-    )
+    );
+    Ok(attended?.0)
 }
 
 pub(crate) fn grain(pattern: Pattern) -> Grain {
     Grain::new(pattern.group(), pattern.unit().keys(), pattern.tail())
 }
 
-/// `select` gets this rank's heads with their Q and K, once the HP group has swapped.
+/// `select` gets this rank's heads with their Q and K, once the HP group has swapped. With what an
+/// `earlier` call on the same inputs saved, only the backward pass is prepared.
 pub(crate) fn attend(
     group: &Group,
     placement: &Placement,
     plan: &BlockPlan,
     inputs: [Tensor<4>; 3],
+    earlier: Option<SavedShare>,
     select: impl FnOnce(&[usize], [&Tensor<4>; 2], &SpGroup) -> Result<Option<Selection>, Error>,
-) -> Result<Tensor<4>, Error> {
+) -> Result<(Tensor<4>, SavedShare), Error> {
     check(group, placement, &inputs.each_ref())?;
     plan.check(group.ranks(), inputs[0].dims()[1])?;
     let strategy = plan.strategy;
@@ -96,27 +109,48 @@ pub(crate) fn attend(
         kind: Kind::Summaries,
     };
     let chunks = strategy.chunks(inputs[0].dims()[1]);
-    let within_sp_group = |[q, k, v]: [Tensor<4>; 3]| {
-        let selection = select(heads, [&q, &k], &sp_group)?;
+    let within_sp_group = |tensors, selection, known| {
+        let sp_group = sp_group.clone();
         match strategy.routing {
-            _ if strategy.sequence_ranks == 1 => alone([q, k, v], selection),
-            Routing::Direct => direct::attend(sp_group, [q, k, v], selection, chunks),
-            Routing::Ring => ring::attend(sp_group, [q, k, v], selection),
-            Routing::AllGather => gathered(sp_group, [q, k, v], selection),
+            _ if strategy.sequence_ranks == 1 => alone(tensors, selection, known),
+            Routing::Direct => direct::attend(sp_group, tensors, selection, known, chunks),
+            Routing::Ring => ring::attend(sp_group, tensors, selection, known),
+            Routing::AllGather => gathered(sp_group, tensors, selection, known),
             other => Err(Error::Invalid(format!(
                 "the routing {other:?} needs a newer dsv-comm"
             ))),
         }
     };
-    let swapped = hp_group.to_heads(inputs.clone().map(Tensor::inner))?;
-    let (output, pullback) = swapped.map(within_sp_group).transpose()?.unzip();
-    let [output] = hp_group.to_tokens(output.map(|output| [output]))?;
+    let [q, k, v] = inputs.clone().map(Tensor::inner);
+    let mut pullback = None;
+    let saved = match earlier {
+        Some(saved) => {
+            check(group, placement, &[&q, &saved.output])?;
+            let swapped = hp_group.to_heads([q, k, v, saved.output.clone()])?;
+            if let Some(([q, k, v, output], (selection, sums))) = swapped.zip(saved.heads.clone()) {
+                let known = Some(Attended::new(output, sums));
+                pullback = Some(within_sp_group([q, k, v], selection, known)?.1);
+            }
+            saved
+        }
+        None => {
+            let (mut output, mut own) = (None, None);
+            if let Some([q, k, v]) = hp_group.to_heads([q, k, v])? {
+                let selection = select(heads, [&q, &k], &sp_group)?;
+                let (attended, back) = within_sp_group([q, k, v], selection.clone(), None)?;
+                (output, pullback) = (Some([attended.output]), Some(back));
+                own = Some((selection, attended.log_sum_exp));
+            }
+            let [output] = hp_group.to_tokens(output)?;
+            SavedShare { output, heads: own }
+        }
+    };
     let pullback: Pullback<3> = Box::new(move |gradient| {
         let swapped = hp_group.to_heads([gradient])?.zip(pullback.as_ref());
         let gradients = swapped.map(|([gradient], pullback)| pullback(gradient));
         hp_group.to_tokens(gradients.transpose()?)
     });
-    Ok(attach(group, inputs, output, pullback))
+    Ok((attach(group, inputs, saved.output.clone(), pullback), saved))
 }
 
 /// Refuses tensors that are not all this rank's tokens, in one shape and type.
@@ -147,10 +181,17 @@ pub(crate) fn check(
     Ok(())
 }
 
-/// Attention when every key is here.
-fn alone([q, k, v]: [Tensor<4>; 3], selection: Option<Selection>) -> Result<Pass, Error> {
-    let attended = forward(q.clone(), k.clone(), v.clone(), selection.as_ref())?;
-    let output = attended.output.clone();
+/// Attention when every key is here. As in the routings, a result that is `known` is not computed.
+fn alone(
+    [q, k, v]: [Tensor<4>; 3],
+    selection: Option<Selection>,
+    known: Option<Attended>,
+) -> Result<Pass, Error> {
+    let attended = known.map_or_else(
+        || forward(q.clone(), k.clone(), v.clone(), selection.as_ref()),
+        Ok,
+    )?;
+    let output = attended.clone();
     let pullback = move |gradient| {
         let (q, k, v) = (q.clone(), k.clone(), v.clone());
         let found = backward(q, k, v, selection.as_ref(), attended.clone(), gradient)?;
@@ -163,12 +204,13 @@ fn gathered(
     sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
+    known: Option<Attended>,
 ) -> Result<Pass, Error> {
     let [k, v] = divide(
         sp_group.gather(Kind::Keys, Tensor::cat(vec![k, v], 3), 1)?,
         3,
     );
-    let (output, pullback) = alone([q, k, v], selection)?;
+    let (output, pullback) = alone([q, k, v], selection, known)?;
     let pullback = move |gradient| {
         let [q, k, v] = pullback(gradient)?;
         let [k, v] = divide(

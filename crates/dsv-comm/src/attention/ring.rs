@@ -15,6 +15,7 @@ pub(super) fn attend(
     sp_group: SpGroup,
     [q, k, v]: [Tensor<4>; 3],
     selection: Option<Selection>,
+    known: Option<Attended>,
 ) -> Result<Pass, Error> {
     let ring = Ring(sp_group);
     let keys = Tensor::cat(vec![k, v], 3);
@@ -26,15 +27,17 @@ pub(super) fn attend(
         .map(of_step)
         .collect::<Result<_, _>>()?;
 
-    let mut whole = None;
-    ring.go_round(keys.clone(), |step, held, occupancy| {
-        let part = attend_part(occupancy, q.clone(), held, selections[step].as_ref())?;
-        whole = whole.take().into_iter().chain([part]).reduce(merge);
-        Ok(())
-    })?;
+    let mut whole = known;
+    if whole.is_none() {
+        ring.go_round(keys.clone(), |step, held, occupancy| {
+            let part = attend_part(occupancy, q.clone(), held, selections[step].as_ref())?;
+            whole = whole.take().into_iter().chain([part]).reduce(merge);
+            Ok(())
+        })?;
+    }
     let whole = whole.expect("a ring has a rank");
     let whole = Attended::new(whole.output.cast(q.dtype()), whole.log_sum_exp);
-    let output = whole.output.clone();
+    let output = whole.clone();
 
     let pullback = move |gradient: Tensor<4>| {
         let mut of_queries = Tensor::zeros(q.dims(), (&q.device(), DType::F32));

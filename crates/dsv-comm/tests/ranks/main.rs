@@ -7,6 +7,7 @@ mod launchers;
 mod learning;
 mod model;
 mod processes;
+mod saving;
 
 use std::io::Write;
 

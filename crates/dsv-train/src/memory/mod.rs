@@ -54,7 +54,7 @@ pub(crate) struct Room {
     pub limit: Option<f64>,
     /// Whether the host's memory is another than the device's.
     pub has_host: bool,
-    /// The host's free bytes, if they are known.
+    /// This rank's share of the host's free bytes, if they are known.
     pub host: Option<f64>,
     pub ranks: usize,
 }
@@ -75,7 +75,7 @@ impl Room {
             budget,
             limit,
             has_host: compute.kind != DeviceChoice::Cpu,
-            host: free_host_bytes().map(|it| it as f64),
+            host: free_host_bytes().map(|it| it as f64 / ranks.count() as f64),
             ranks: ranks.count(),
         }
     }
@@ -128,13 +128,7 @@ impl Room {
         } else {
             0
         };
-        let savable = |kept: usize| {
-            if self.ranks == 1 {
-                layers.saturating_sub(kept)
-            } else {
-                0
-            }
-        };
+        let savable = |kept: usize| layers.saturating_sub(kept);
         let fewest = |saved| {
             let peak = |count| memory.offloading(count).peak_saving(least, saved);
             let is_enough = |&count: &usize| self.budget.is_none_or(|budget| peak(count) <= budget);
@@ -221,9 +215,10 @@ pub(crate) fn plan<M: BlockModel>(
 ) -> Result<Plan, Error> {
     let room = Room::of(config, compute, ranks);
     let mut plan = room.plan::<M>(config, tokens)?;
-    // A recomputed block communicates again, so all ranks must recompute the same ones.
-    let kept = ranks.gather(plan.kept_blocks)?.into_iter();
-    plan.kept_blocks = kept.fold(plan.kept_blocks, usize::min);
+    // A recomputed block communicates again, so all ranks must recompute and save the same ones.
+    for count in [&mut plan.kept_blocks, &mut plan.saved_blocks] {
+        *count = ranks.gather(*count)?.into_iter().fold(*count, usize::min);
+    }
     let text = room.compare(config, plan.needed);
     if let Some(advice) = &plan.advice {
         return Err(Error::Device(format!(
