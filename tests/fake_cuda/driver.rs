@@ -65,6 +65,7 @@ does_nothing! {
     cuInit cuDeviceGetName cuDeviceGetPCIBusId cuDevicePrimaryCtxRelease_v2
     cuCtxSetCurrent cuCtxSynchronize cuCtxGetStreamPriorityRange
     cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy_v2
+    cuStreamWaitValue32_v2 cuStreamWriteValue32_v2
     cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2
     cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
     cuMemFreeHost cuMemsetD8Async
@@ -182,6 +183,11 @@ unsafe extern "C" fn cuMemAlloc_v2(out: *mut u64, bytes: u64) -> i32 {
 unsafe extern "C" fn cuMemAllocHost_v2(out: *mut *mut u8, bytes: usize) -> i32 {
     unsafe { out.write(alloc_zeroed(Layout::from_size_align(bytes.max(1), 512).unwrap())) };
     SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemHostAlloc(out: *mut *mut u8, bytes: usize) -> i32 {
+    unsafe { cuMemAllocHost_v2(out, bytes) }
 }
 
 /// The result is a `cublasLtMatmulHeuristicResult_t`.

@@ -1,4 +1,4 @@
-//! Exchanges on a stream of their own, which events order with CubeCL's kernels.
+//! Exchanges on a stream of their own, which the device orders with CubeCL's kernels.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -2,6 +2,7 @@
 //!
 //! An event would do, but a stream that waits for another's event keeps the GPU for the rest of its
 //! process's turn, about 2 ms. One that waits for a value lets a rank that shares the GPU go on.
+//! CUDA does not see this order, which is safe because a value is always enqueued before its wait.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
