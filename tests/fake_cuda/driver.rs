@@ -1,6 +1,6 @@
 //! A stand-in for NVIDIA's driver, cuBLASLt and NCCL. It has one device, accepts all work and does none.
 //! `FAKE_CUDA_DEVICE` holds that device's compute capability and its KiB of shared memory: `86 99`.
-//! `FAKE_CUDA_FAULT` names what goes wrong: `memory`, `version` or `network`.
+//! `FAKE_CUDA_FAULT` names what goes wrong: `memory`, `version`, `stream` or `network`.
 //! `FAKE_CUDA_PEAK` names a file for the most bytes that were allocated at once.
 
 #![allow(non_snake_case)]
@@ -15,6 +15,7 @@ const SUCCESS: i32 = 0;
 const OUT_OF_MEMORY: i32 = 2;
 const REMOTE_ERROR: i32 = 6;
 const INVALID_VALUE: i32 = 7;
+const UNKNOWN: i32 = 999;
 
 /// Functions whose only effect is to set their first argument.
 macro_rules! answers {
@@ -49,7 +50,6 @@ answers! {
     cuDeviceTotalMem_v2 -> usize = 80 << 30;
     cuDevicePrimaryCtxRetain -> usize = HANDLE;
     cuCtxGetCurrent -> usize = HANDLE;
-    cuStreamCreate -> usize = HANDLE;
     cuStreamCreateWithPriority -> usize = HANDLE;
     cuEventCreate -> usize = HANDLE;
     cuModuleGetFunction -> usize = HANDLE;
@@ -75,6 +75,12 @@ does_nothing! {
     cublasLtMatmulAlgoConfigGetAttribute
     ncclGetUniqueId ncclCommAbort ncclGroupStart ncclGroupEnd ncclSend ncclRecv
     ncclAllGather ncclReduceScatter ncclAllReduce
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamCreate(out: *mut usize) -> i32 {
+    unsafe { out.write(HANDLE) };
+    if has_fault("stream") { UNKNOWN } else { SUCCESS }
 }
 
 /// The numbers are those of `CUdevice_attribute` in `cuda.h`.

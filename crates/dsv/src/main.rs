@@ -5,9 +5,9 @@ mod check;
 mod commands;
 mod console;
 mod evaluation;
+mod gpu_faults;
 mod kernel_cache;
 mod logging;
-mod out_of_memory;
 mod ranks;
 mod signals;
 
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     let cli = args::Cli::parse();
     let level = cli.log_level();
     logging::install(level);
-    out_of_memory::install();
+    gpu_faults::install(matches!(cli.command, args::Command::Doctor { .. }));
     if cli.command.compiles_kernels() {
         kernel_cache::install();
     }
@@ -48,7 +48,7 @@ fn fail(error: &anyhow::Error) -> ! {
     // A pipe that a reader such as `head` has closed is not reported.
     let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if !error.downcast_ref().is_some_and(closed) && !ranks::leaves_to_rank_0(error) {
-        let text = out_of_memory::explain(&error.to_string())
+        let text = gpu_faults::explain(&error.to_string())
             .map_or_else(|| logging::escaped(error), str::to_owned);
         ONCE.call_once(|| tracing::error!("error: {text}"));
     }

@@ -21,6 +21,11 @@ fn a_full_card_an_old_driver_and_a_broken_network_are_named() {
             "sample small --device cuda --prompt red --out red.gif".into(),
             "ran out of memory",
         ),
+        (
+            "stream",
+            train.into(),
+            "the GPU's runtime failed: Can create",
+        ),
         ("version", train.into(), "the driver supports only 12.4"),
         (
             "network",
