@@ -80,7 +80,7 @@ fn head_dim(x: &Tensor<3>, heads: usize) -> usize {
 }
 
 /// `x · weight + bias` for one to three `layers` of one shape, from `[batch, tokens, inputs]`,
-/// `[inputs, outputs]` and `[outputs]`. A weight may be bf16; on a GPU its gradient is still f32.
+/// `[inputs, outputs]` and `[outputs]`. A weight may be bf16; the fused kernels still give it an f32 gradient.
 pub fn project<const N: usize>(
     x: Tensor<3>,
     layers: [(Tensor<2>, Tensor<1>); N],

@@ -125,6 +125,7 @@ impl<M: BlockModel> Pipeline<M> {
             share: own.map_or(1.0, |own| own.len() as f32 / all.len() as f32),
             saving: 0,
             saved: Default::default(),
+            shares: Default::default(),
             split: split.map(|(tokens, split)| (split, tokens)),
         })
     }

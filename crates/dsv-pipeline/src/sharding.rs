@@ -188,7 +188,7 @@ impl<M: BlockModel> WeightSharding<M> {
         let gathered = flat::gather(group, shards.collect(), dtype)?;
         Ok(Box::new(|| {
             let mut values = gathered()?;
-            // Only the built-in model takes rounded matrices, and still gives f32 gradients.
+            // Only the built-in model takes rounded matrices.
             if M::NAME != Dit::NAME {
                 values = values.into_iter().map(|it| it.cast(DType::F32)).collect();
             }

@@ -22,12 +22,9 @@ pub struct View<'a> {
     /// The first so many blocks will be recomputed, and save their attention until then. All
     /// ranks give the same number.
     pub saving: usize,
-    pub(crate) saved: RefCell<BTreeMap<usize, Saved>>,
-}
-
-pub(crate) enum Saved {
-    Whole(SavedAttention),
-    Share(SavedShare),
+    /// What they saved: on a rank that runs alone, and under a split.
+    pub(crate) saved: RefCell<BTreeMap<usize, SavedAttention>>,
+    pub(crate) shares: RefCell<BTreeMap<usize, SavedShare>>,
 }
 
 impl View<'_> {
@@ -90,6 +87,41 @@ impl View<'_> {
             None => self.attention.attended_keys(block, token, q, k),
         }
     }
+
+    fn attend_alone(
+        &self,
+        block: usize,
+        [q, k, v]: [Tensor<4>; 3],
+    ) -> Result<Tensor<4>, AttentionError> {
+        let earlier = self.saved.borrow_mut().remove(&block);
+        match earlier {
+            Some(saved) => saved.attend([q, k, v]),
+            None if block < self.saving => {
+                let (output, saved) = self.attention.attend_saving(block, [q, k, v])?;
+                self.saved.borrow_mut().insert(block, saved);
+                Ok(output)
+            }
+            None => self.attention.attend(block, q, k, v),
+        }
+    }
+
+    fn attend_split(
+        &self,
+        split: &Split,
+        block: usize,
+        [q, k, v]: [Tensor<4>; 3],
+    ) -> Result<Tensor<4>, AttentionError> {
+        let earlier = self.shares.borrow_mut().remove(&block);
+        Ok(match earlier {
+            Some(_) => split.attend_saving(block, [q, k, v], earlier)?.0,
+            None if block < self.saving => {
+                let (output, saved) = split.attend_saving(block, [q, k, v], None)?;
+                self.shares.borrow_mut().insert(block, saved);
+                output
+            }
+            None => split.attend(block, q, k, v)?,
+        })
+    }
 }
 
 impl SelfAttention for View<'_> {
@@ -100,30 +132,10 @@ impl SelfAttention for View<'_> {
         k: Tensor<4>,
         v: Tensor<4>,
     ) -> Result<Tensor<4>, dsv_dit::Error> {
-        let earlier = self.saved.borrow_mut().remove(&block);
-        let saves = earlier.is_none() && block < self.saving;
-        let lost = AttentionError::from;
-        let (output, saved) = match (&self.split, earlier) {
-            (_, Some(Saved::Whole(saved))) => return Ok(saved.attend([q, k, v])?),
-            (Some((split, _)), Some(Saved::Share(saved))) => {
-                return Ok(split
-                    .attend_saving(block, [q, k, v], Some(saved))
-                    .map_err(lost)?
-                    .0);
-            }
-            (Some((split, _)), _) if saves => {
-                let (output, saved) = split.attend_saving(block, [q, k, v], None).map_err(lost)?;
-                (output, Saved::Share(saved))
-            }
-            (None, _) if saves => {
-                let (output, saved) = self.attention.attend_saving(block, [q, k, v])?;
-                (output, Saved::Whole(saved))
-            }
-            (Some((split, _)), _) => return Ok(split.attend(block, q, k, v).map_err(lost)?),
-            (None, _) => return Ok(self.attention.attend(block, q, k, v)?),
-        };
-        self.saved.borrow_mut().insert(block, saved);
-        Ok(output)
+        Ok(match &self.split {
+            Some((split, _)) => self.attend_split(split, block, [q, k, v])?,
+            None => self.attend_alone(block, [q, k, v])?,
+        })
     }
 }
 
