@@ -109,7 +109,7 @@ pub fn fit(
             "--memory is {card_gib}; give the card's GiB"
         )));
     }
-    let [budget, limit] = memory::bounds(&config, Some(card_gib * GIB));
+    let [budget, limit] = memory::bounds(&config, config.device, Some(card_gib * GIB));
     config.parallel.check(1, config.train.accumulate)?;
     let room = Room {
         dtype: if on_cuda && config.is_mixed() {

@@ -15,8 +15,10 @@ use storage::advice;
 pub(crate) use storage::{Census, storage};
 
 pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
-/// The share of free memory that is planned with. The rest is for the allocator and the runtime.
+/// The share of a GPU's free memory that is planned with. The rest is for the allocator and the runtime.
 const USABLE: f64 = 0.9;
+/// The same on the CPU, where the program's allocator holds on to what was freed in the last second.
+const USABLE_ON_CPU: f64 = 0.7;
 /// What the kept graphs may take on a device that does not tell its memory.
 const BLIND_GRAPHS: f64 = 4.0 * GIB;
 /// From this length and width on, attention is worth keeping, and a block outlasts its input's way to the host.
@@ -59,16 +61,20 @@ pub(crate) struct Room {
     pub ranks: usize,
 }
 
-/// The budget and the limit on a device with so many bytes `free`.
-pub(crate) fn bounds(config: &Config, free: Option<f64>) -> [Option<f64>; 2] {
+/// The budget and the limit on a `device` with so many bytes `free`.
+pub(crate) fn bounds(config: &Config, device: DeviceChoice, free: Option<f64>) -> [Option<f64>; 2] {
     let given = config.train.memory_gib.map(|gib| gib * GIB);
-    [given.or(free.map(|free| USABLE * free)), given.or(free)]
+    let usable = match device {
+        DeviceChoice::Cpu => USABLE_ON_CPU,
+        _ => USABLE,
+    };
+    [given.or(free.map(|free| usable * free)), given.or(free)]
 }
 
 impl Room {
     fn of(config: &Config, compute: &ComputeDevice, ranks: &Ranks) -> Self {
         let free = free_bytes(compute).map(|free| (free / compute.sharers as u64) as f64);
-        let [budget, limit] = bounds(config, free);
+        let [budget, limit] = bounds(config, compute.kind, free);
         Self {
             dtype: config.dtype(&compute.device),
             has_fp8: dsv_layers::has_fp8(&compute.device),

@@ -33,11 +33,12 @@ fn less_memory_recomputes_more_blocks_and_changes_no_result() {
 
 /// The estimate and the process's peak in GiB, over two steps and a save.
 #[cfg(target_os = "linux")]
-fn estimate_and_peak(flags: &str) -> (f64, f64) {
+fn estimate_and_peak(flags: &str, variables: &[(&str, &str)]) -> (f64, f64) {
     let folder = Folder::new();
-    let mut running = folder.start(&format!(
+    let mut command = folder.command(&format!(
         "train short.toml --out run --steps 9999 --save-every 1 --limit 2 {flags}"
     ));
+    let mut running = folder.spawn(command.envs(variables.iter().copied()));
     running.until(|_| folder.steps_logged("run") >= 2);
     let status = std::fs::read_to_string(format!("/proc/{}/status", running.child.id())).unwrap();
     (
@@ -46,17 +47,43 @@ fn estimate_and_peak(flags: &str) -> (f64, f64) {
     )
 }
 
-#[test]
+/// Three jobs' peaks, less the bare program's, as shares of their estimates.
 #[cfg(target_os = "linux")]
-fn the_estimate_is_near_the_measured_peak() {
-    let (_, program) = estimate_and_peak("");
+fn shares_of_the_estimate(variables: &[(&str, &str)]) -> [f64; 3] {
+    let (_, program) = estimate_and_peak("", variables);
     let long = "--size 4x32x32 --set train.batch=32 --set model={layers=4,heads=4,ffn_dim=512}";
     // Nearly all of this one is weights, so a second copy while stepping or saving would show.
     let heavy = "--size 1x16x16 --set model={layers=8,heads=16,ffn_dim=2048}";
-    for flags in [long, &format!("{long} --set train.keep_blocks=0"), heavy] {
-        let (estimate, peak) = estimate_and_peak(flags);
-        let ratio = (peak - program) / estimate;
-        println!("{flags}: {ratio:.2} of the estimate, {estimate} GiB");
-        assert!((0.7..1.15).contains(&ratio), "{flags}: {ratio}");
+    [long, &format!("{long} --set train.keep_blocks=0"), heavy].map(|flags| {
+        let (estimate, peak) = estimate_and_peak(flags, variables);
+        let share = (peak - program) / estimate;
+        println!("{flags}: {share:.2} of the estimate, {estimate} GiB");
+        share
+    })
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_estimate_is_near_the_measured_peak() {
+    // The allocator then returns freed pages at once, so the peak is what was in use.
+    let exact = [("MIMALLOC_PURGE_DELAY", "0"), ("MIMALLOC_ALLOW_THP", "0")];
+    for share in shares_of_the_estimate(&exact) {
+        assert!((0.7..1.15).contains(&share), "{share}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_plan_for_the_cpu_leaves_room_for_what_the_allocator_holds() {
+    // It never returns them here, which is the worst that a fast machine can meet.
+    let shares = shares_of_the_estimate(&[("MIMALLOC_PURGE_DELAY", "-1")]);
+    let plan = Folder::new().json(
+        "plan --model tiny --set device=cpu --size 4x32x32 --memory 8 --json --set train.batch=128 \
+         --set model={layers=64,heads=4,ffn_dim=512}",
+    );
+    let planned = plan["memory_gib"].as_f64().unwrap();
+    assert!(planned > 4.0, "the plan does not use the memory: {plan}");
+    for share in shares {
+        assert!(share * planned < 8.0, "{share} times {planned} GiB");
     }
 }

@@ -15,7 +15,11 @@ pub struct Running {
 
 impl Folder {
     pub fn start(&self, args: &str) -> Running {
-        let (mut command, log) = (self.command(args), self.path("log"));
+        self.spawn(&mut self.command(args))
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Running {
+        let log = self.path("log");
         command
             .stdout(Stdio::null())
             .stderr(File::create(&log).unwrap());
