@@ -12,6 +12,7 @@ use dsv_random::Key;
 /// are drawn log-uniformly from 0.02 to 0.3.
 fn job(model: Model, tokens: usize, gpus: usize) -> Job {
     let mut job = Job::new(model, tokens, gpus);
+    job.work = Work::TrainSavingAttention;
     for block in 3..model.layers - 1 {
         let key = Key::new(block as u64, "densities");
         let draw = |head| 0.02 * 15_f64.powf(key.below(head as u64, 1001) as f64 / 1000.0);

@@ -55,7 +55,7 @@ impl<'a> Grid<'a> {
     pub fn seconds_a_head(&self) -> f64 {
         let foreign = self.job.tokens_of(1) * (self.strategy.head_ranks - 1) as f64;
         let bytes = 4.0 * foreign * self.row;
-        self.in_a_step([bytes * self.hp_group.spread + self.kernels(false).copy(bytes); 2])
+        self.in_a_step([bytes * self.hp_group.spread + self.kernels(false).copy(bytes); 3])
     }
 
     /// An SP group's seconds in a step, apart from the all-to-alls' bytes.
@@ -71,30 +71,40 @@ impl<'a> Grid<'a> {
         let pair = 2.0 * self.row;
         let unpacking = kernels.copy(load.heads * keys * pair);
         let merging = kernels.copy(MERGE_COPIES * load.heads * self.queries * self.row);
-        let [forward, backward] = match self.strategy.routing {
-            _ if hp_groups == 1.0 => work.map(|work| work + CALL_SECONDS),
-            Routing::Direct => work.map(|work| {
+        // With its attention saved, a recomputed block only fetches the keys for its backward pass.
+        let ([forward, backward], fetching) = match self.strategy.routing {
+            _ if hp_groups == 1.0 => (work.map(|work| work + CALL_SECONDS), 0.0),
+            Routing::Direct => {
                 let chunks = self.strategy.chunks(job.model.heads) as f64;
                 let bytes = load.reach * remote * pair;
                 let wire = bytes * links.spread + chunks * links.latency;
-                // Attention to local keys overlaps the first chunk's transfer, and each chunk's
-                // attention the next one's.
-                let far = work * (1.0 - 1.0 / hp_groups);
-                let ends = work.max(wire / chunks + far).max(wire + far / chunks);
-                let packing = kernels.copy(bytes) + unpacking + merging;
-                ends + wire * links.interference + packing + (1.0 + chunks) * CALL_SECONDS
-            }),
-            // On the way back, gradients travel with the keys.
-            Routing::Ring => [(work[0], 1.0), (work[1], 2.0)].map(|(work, tensors)| {
-                let bytes = load.heads * self.queries * pair;
-                let wire = tensors * (bytes * links.to_next + links.latency);
-                let step = work / hp_groups + CALL_SECONDS + kernels.copy(bytes);
-                step + (hp_groups - 1.0) * ((step + merging).max(wire) + wire * links.interference)
-            }),
-            Routing::AllGather => work.map(|work| {
+                let pass = |work: f64| {
+                    // Attention to local keys overlaps the first chunk's transfer, and each chunk's
+                    // attention the next one's.
+                    let far = work * (1.0 - 1.0 / hp_groups);
+                    let ends = work.max(wire / chunks + far).max(wire + far / chunks);
+                    let packing = kernels.copy(bytes) + unpacking + merging;
+                    ends + wire * links.interference + packing + (1.0 + chunks) * CALL_SECONDS
+                };
+                let masks = f64::from(sparse) * links.latency;
+                (work.map(pass), masks + kernels.copy(bytes) + wire)
+            }
+            Routing::Ring => {
+                let pass = |(work, tensors): (f64, f64)| {
+                    let bytes = load.heads * self.queries * pair;
+                    let wire = tensors * (bytes * links.to_next + links.latency);
+                    let step = work / hp_groups + CALL_SECONDS + kernels.copy(bytes);
+                    let later = (step + merging).max(wire) + wire * links.interference;
+                    step + (hp_groups - 1.0) * later
+                };
+                // On the way back, the keys go round again with their gradients.
+                ([(work[0], 1.0), (work[1], 2.0)].map(pass), 0.0)
+            }
+            Routing::AllGather => {
                 let wire = load.heads * remote * pair * links.spread + links.latency;
-                wire + unpacking + work + CALL_SECONDS
-            }),
+                let fetching = wire + unpacking;
+                (work.map(|work| fetching + work + CALL_SECONDS), fetching)
+            }
         };
         let mut choosing = kernels.selection(pairs * load.heads);
         if sparse && hp_groups > 1.0 {
@@ -102,9 +112,12 @@ impl<'a> Grid<'a> {
             choosing += rows * PREDICTOR_RANK * VALUE_BYTES * links.spread + links.latency;
             choosing += f64::from(self.strategy.routing == Routing::Direct) * links.latency;
         }
-        self.in_a_step(
-            [choosing + forward, backward].map(|pass| pass + 2.0 * self.hp_group.latency),
-        )
+        let swap = self.hp_group.latency;
+        self.in_a_step([
+            choosing + forward + 2.0 * swap,
+            backward + 2.0 * swap,
+            fetching + swap,
+        ])
     }
 
     /// The bytes that an SP group holds at its peak, beyond the block's own activations.
@@ -132,8 +145,10 @@ impl<'a> Grid<'a> {
         }
     }
 
-    fn in_a_step(&self, [forward, backward]: [f64; 2]) -> f64 {
+    /// `saved` is a second forward pass that has the first one's output.
+    fn in_a_step(&self, [forward, backward, saved]: [f64; 3]) -> f64 {
         match self.job.work {
+            Work::TrainSavingAttention => forward + saved + backward,
             Work::Train => 2.0 * forward + backward,
             Work::TrainWithoutRecomputing => forward + backward,
             Work::Sample => forward,

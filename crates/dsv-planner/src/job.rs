@@ -55,6 +55,10 @@ pub enum Work {
     TrainWithoutRecomputing,
     /// Evaluates the model once.
     Sample,
+    /// As [`Train`](Self::Train), whose name it has in JSON, but each block saves its attention's
+    /// output and does not attend again.
+    #[serde(rename = "train")]
+    TrainSavingAttention,
 }
 
 /// How much one block's heads attend to, and how far their selections reach.

@@ -58,6 +58,9 @@ impl fmt::Display for Plan {
         if self.sharded {
             write!(f, ", with sharded weights")?;
         }
+        if self.work == Work::TrainSavingAttention {
+            write!(f, "\nBlocks are recomputed, but save their attention.")?;
+        }
         if !self.fits {
             write!(
                 f,

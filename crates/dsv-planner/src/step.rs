@@ -36,13 +36,16 @@ impl Fixed {
         let flops = 2.0 * (tokens * (for_video + 2.0 * width * text) + batch * text * for_text);
         let parameters = layers * (for_video + for_text);
         let storage = job.storage.unwrap_or(Storage::new(parameters));
-        let (passes, live_blocks) = match job.work {
-            Work::Train => (4.0, 1),
-            Work::TrainWithoutRecomputing => (3.0, model.layers),
-            Work::Sample => (1.0, 1),
+        let (forwards, live_blocks, saved_blocks) = match job.work {
+            Work::Train => (2, 1, 0),
+            Work::TrainSavingAttention => (2, 1, model.layers - 1),
+            Work::TrainWithoutRecomputing => (1, model.layers, 0),
+            Work::Sample => (1, 1, 0),
         };
 
         let training = job.work != Work::Sample;
+        // A backward pass has twice the products of a forward one.
+        let passes = f64::from(forwards + 2 * u32::from(training));
         let own = [job.batch, job.tokens_of(1) as usize];
         let whole = Memory::new(model, storage, own, 1);
         let state = match training {
@@ -54,7 +57,7 @@ impl Fixed {
         // Sharded weights are gathered in bf16 for each forward pass. Gradients are scattered in f32,
         // and unless they are shards their sums are gathered too. Those of adapters are few bytes.
         let lora = storage.adapted > 0.0;
-        let gathers = u32::from(sharded) * (1 + u32::from(job.work == Work::Train));
+        let gathers = u32::from(sharded) * forwards;
         let reductions = u32::from(training) * if sharded && !lora { 1 } else { 2 };
         let moved =
             f64::from(gathers) * VALUE_BYTES + f64::from(reductions * u32::from(!lora)) * 4.0;
@@ -64,7 +67,7 @@ impl Fixed {
         // Sampling holds one block's activations, and with shards that block's weights.
         let sampling = whole.sampling() - whole.state() + f64::from(sharded) * state / layers / 2.0;
         let bytes = match training {
-            true => Memory::new(model, storage, own, shards).peak(live_blocks),
+            true => Memory::new(model, storage, own, shards).peak_saving(live_blocks, saved_blocks),
             false => state / shards as f64 + sampling,
         };
         let kernels = Kernels {

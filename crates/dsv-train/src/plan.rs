@@ -189,5 +189,12 @@ pub fn plan(
     if let Some(gib) = settings.get("train.memory_gib")? {
         cluster = cluster.with_memory(gib);
     }
+    // As in a run, blocks save their attention where there is room.
+    job.work = Work::TrainSavingAttention;
+    let saving = dsv_planner::plan(&job, &cluster)?;
+    if saving.fits {
+        return Ok(saving);
+    }
+    job.work = Work::Train;
     Ok(dsv_planner::plan(&job, &cluster)?)
 }

@@ -9,7 +9,6 @@ use std::sync::atomic::AtomicBool;
 use dsv_compute::ExactSizes;
 use dsv_data::Dataset;
 use dsv_dit::{BlockModel, Dit, Weight};
-use dsv_planner::Work;
 
 use crate::base::Origin;
 use crate::base_weights::{self, Reader};
@@ -147,15 +146,11 @@ fn prepare<M: BlockModel>(
     let encoders = Arc::new(encoders);
     let tokens = encoders.order(config.data.size)?.positions().len();
     let plan = memory::plan::<M>(&config, tokens, &compute, ranks, report)?;
-    let work = match plan.kept_blocks < config.model.layers {
-        true => Work::Train,
-        false => Work::TrainWithoutRecomputing,
-    };
     let loading = Loading {
         config: &config.clone(),
         compute: &compute,
         ranks,
-        work,
+        work: plan.work(config.model.layers),
         streamed: plan.streamed_blocks,
     };
     let checkpoint = checkpoint.map(Rc::new);

@@ -75,7 +75,7 @@ fn small_plans_equal_brute_force_with_and_without_room() {
         let knobs = draws(1000 + seed, 4, 0.0, 1.0);
         let tokens = 4000 + (60_000.0 * knobs[0]) as usize;
         let mut job = Job::new(Model::new(1, heads, 128, 512), tokens, ranks);
-        job.work = [Work::Train, Work::Sample][seed as usize / 6 % 2];
+        job.work = [Work::Train, Work::Sample, Work::TrainSavingAttention][seed as usize / 6 % 3];
         if seed % 5 > 0 {
             job.blocks = vec![BlockLoad::sparse(draws(seed, heads, 0.01, 0.4))];
         }
@@ -150,6 +150,39 @@ fn one_gpu_takes_what_the_kernels_took_at_a_length_outside_the_fit() {
         }
         let ratio = plan(&job, &Cluster::default()).unwrap().attention_seconds * 1e3 / measured;
         assert!((0.9..1.1).contains(&ratio), "{tokens}, {unit}: {ratio}");
+    }
+}
+
+#[test]
+fn saved_attention_costs_memory_and_only_the_exchanges_of_a_second_pass() {
+    let (layers, heads, tokens, ranks) = (30, 12, 65_536, 4);
+    let steps = |strategy| {
+        let kinds = [
+            Work::TrainWithoutRecomputing,
+            Work::TrainSavingAttention,
+            Work::Train,
+        ];
+        kinds.map(|work| {
+            let mut job = Job::new(Model::new(layers, heads, 128, 8960), tokens, ranks);
+            (job.work, job.shard) = (work, Some(true));
+            job.blocks = vec![BlockLoad::sparse(vec![0.1; heads]); layers];
+            let plans = vec![BlockPlan::even(strategy, heads); layers];
+            simulate(&job, &cluster(4, 20.0, 3.0, 80.0), &plans).unwrap()
+        })
+    };
+    for strategy in Strategy::all(ranks, heads) {
+        let [kept, saved, again] = steps(strategy);
+        // A ring's backward pass sends its own keys.
+        let is_free = strategy.head_ranks == 1 && strategy.routing == Routing::Ring;
+        let extra = saved.attention_seconds - kept.attention_seconds;
+        assert_eq!(extra.abs() < 1e-9, is_free, "{strategy}: {extra}");
+        assert!(extra > -1e-9 && saved.attention_seconds < again.attention_seconds);
+        assert_eq!(saved.layer_seconds, again.layer_seconds);
+        assert_eq!(saved.block_collectives, again.block_collectives);
+        let outputs = (layers - 1) * tokens / ranks * heads * 128 * 2;
+        let more = (saved.memory_gib - again.memory_gib) * f64::from(1 << 30);
+        assert!((more / outputs as f64 - 1.0).abs() < 1e-9, "{strategy}");
+        assert_eq!(serde_json::to_value(saved).unwrap()["work"], "train");
     }
 }
 

@@ -114,7 +114,7 @@ impl Room {
         let census = Census::of::<M>(config)?;
         loop {
             let mut storage = storage(config, census, work, self.dtype, streamed);
-            storage.fp8 = config.dit().fp8 && self.has_fp8 && self.dtype == DType::BF16;
+            storage.fp8 &= self.has_fp8;
             let memory = Memory::new(config.planned_model(), storage, own, shards);
             if streamed == most || self.budget.is_none_or(|budget| peak(&memory) <= budget) {
                 return Ok((streamed, memory));
@@ -193,6 +193,15 @@ impl Plan {
     /// then has its own buffers, and one share more allows for those that are idle at the peak.
     pub fn has_room_for(&self, sizes: usize) -> bool {
         self.copies >= (sizes + 1) as f64
+    }
+
+    /// The kind of step that most of the recomputed ones among `layers` blocks take.
+    pub fn work(&self, layers: usize) -> Work {
+        match layers - self.kept_blocks {
+            0 => Work::TrainWithoutRecomputing,
+            recomputed if 2 * self.saved_blocks > recomputed => Work::TrainSavingAttention,
+            _ => Work::Train,
+        }
     }
 
     /// What becomes of a model's `layers` blocks.

@@ -78,6 +78,7 @@ pub(crate) fn storage(
     if config.train.accumulate == config.parallel.replicas {
         storage.late = trained;
     }
+    storage.fp8 = dit.fp8 && dtype == DType::BF16;
     storage.merges = held == 1.0 || dtype == DType::F32 || dit.fp8;
     storage.widens = config.architecture.is_some() || config.lora.is_on() && held == 1.0;
     storage.text_dim = dit.text_dim as f64;

@@ -348,3 +348,18 @@ fn a_plan_beats_its_baselines_and_follows_a_runs_profile() {
     assert_eq!(seconds("--profile run"), given);
     folder.refuses("plan --model 2.7b --tokens 100 --gpus 0", "GPUs");
 }
+
+#[test]
+fn a_plan_for_several_gpus_saves_attention_where_it_fits_and_counts_fp8() {
+    let folder = Folder::new();
+    let figures = |flags: &str| {
+        let job = "--model wan-1.3b --tokens 262144 --gpus 2 --set parallel.shard=false";
+        let plan = folder.json(&format!("plan {job} --json {flags}"));
+        assert_eq!(plan["fits"], true, "{plan}");
+        ["step_seconds", "memory_gib"].map(|key| plan[key].as_f64().unwrap())
+    };
+    let [seconds, gib] = figures("");
+    let [tight_seconds, tight_gib] = figures(&format!("--memory {}", gib - 5.0));
+    assert!(tight_seconds > seconds && tight_gib <= gib - 5.0);
+    assert!(figures("--set precision=fp8")[1] < gib);
+}
