@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use crate::{Folder, assert_close, succeed, support};
 
-const JOB: &str = "train short.toml --limit 4 --density 0.5 --save-every 2 --resume --out";
+/// The rate's decay would otherwise follow `--steps`, which differs between the runs that are compared.
+const JOB: &str = "train short.toml --limit 4 --density 0.5 --save-every 2 \
+                   --set train.decay_steps=1000 --resume --out";
 
 /// The process that holds a host's namespaces.
 struct Host(Child);
@@ -139,7 +141,7 @@ fn two_hosts_keep_strangers_out_outlive_a_cut_link_and_give_one_ranks_losses() {
     assert_close(
         &folder.column("two", "loss"),
         &folder.column("one", "loss"),
-        1e-3,
+        1e-4,
         "two hosts",
     );
 
