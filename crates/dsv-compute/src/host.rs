@@ -1,7 +1,6 @@
 //! Tensors that wait in the host's memory. With CUDA that memory is pinned, and they travel on a
 //! stream of their own while kernels run.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -13,51 +12,8 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
 use crate::buffers::{cube_device, from_primitive, integers_from_primitive, primitive};
 use crate::launch::empty_on;
+use crate::pinned::Pinned;
 use crate::stream::{Failure, KernelStreams, locked};
-
-/// Memory that the device reads and writes directly.
-struct Pinned {
-    address: usize,
-    bytes: usize,
-    context: Arc<CudaContext>,
-}
-
-impl Pinned {
-    fn new(bytes: usize, context: &Arc<CudaContext>) -> Result<Arc<Self>, Failure> {
-        context.bind_to_thread()?;
-        let mut address = std::ptr::null_mut();
-        // SAFETY: the address is writable.
-        let allocated = unsafe { sys::cuMemAllocHost_v2(&raw mut address, bytes) }.result();
-        allocated.map_err(|error| format!("cannot pin {bytes} bytes of host memory: {error}"))?;
-        Ok(Arc::new(Self {
-            address: address as usize,
-            bytes,
-            context: context.clone(),
-        }))
-    }
-
-    /// Pinning is slow, so a thread keeps these. Its stream orders each one's uses.
-    fn reused(bytes: usize, context: &Arc<CudaContext>) -> Result<Arc<Self>, Failure> {
-        thread_local!(static KEPT: RefCell<Vec<Arc<Pinned>>> = RefCell::default());
-        KEPT.with_borrow_mut(|kept| {
-            let is_free = |it: &Arc<Self>| Arc::strong_count(it) == 1;
-            kept.retain(|it| !is_free(it) || it.bytes >= bytes && it.context == *context);
-            if let Some(free) = kept.iter().find(|it| is_free(it)) {
-                return Ok(free.clone());
-            }
-            Self::new(bytes, context).inspect(|new| kept.push(new.clone()))
-        })
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if self.context.synchronize().is_ok() {
-            // SAFETY: the memory is this value's, and no copy is under way.
-            let _ = unsafe { result::free_host(self.address as _) };
-        }
-    }
-}
 
 /// A copy under way. The kernels that this thread launches after dropping it wait for it.
 pub struct Transfer {
@@ -89,7 +45,7 @@ impl Transfer {
         let bytes = crate::launch::len(&tensor) * tensor.dtype.size();
         let (event, pinned) = (done.clone(), host.clone());
         streams.submit(vec![tensor.handle.clone().binding()], move |stream, at| {
-            let (address, raw) = (pinned.address as _, side.cu_stream());
+            let (address, raw) = (pinned.address() as _, side.cu_stream());
             // SAFETY: both ends have that many bytes, and the transfer holds them until later
             // kernels are ordered behind the copy.
             unsafe {
@@ -165,7 +121,7 @@ impl HostTensor {
         let bytes = data.as_bytes();
         let pinned = Pinned::new(bytes.len(), streams.context())?;
         // SAFETY: the memory is new, and has that many bytes.
-        unsafe { bytes.as_ptr().copy_to(pinned.address as _, bytes.len()) };
+        unsafe { bytes.as_ptr().copy_to(pinned.address() as _, bytes.len()) };
         let values = Values::Pinned(streams, pinned, data.num_elements(), data.dtype());
         Ok(Self::of(values, device))
     }

@@ -15,6 +15,7 @@ pub mod cpu;
 mod host;
 pub mod launch;
 mod memory;
+mod pinned;
 pub mod ptx;
 pub mod stream;
 mod toolkit;
@@ -24,6 +25,7 @@ pub use buffers::{
 };
 pub use host::{HostTensor, Transfer};
 pub use memory::{ExactSizes, spare_memory};
+pub use pinned::Pinned;
 pub use toolkit::{cuda_versions, toolkit_version};
 
 /// The kernels index elements, words and list entries with 32 bits.
