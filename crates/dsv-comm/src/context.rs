@@ -31,6 +31,8 @@ pub struct ContextConfig {
     pub work: Work,
     /// Whether plans take the weights to be sharded.
     pub sharded: bool,
+    /// The most [`Strategy::remote_keys`] that a plan may have, if the memory is known.
+    pub remote_keys: Option<usize>,
 }
 
 impl Default for ContextConfig {
@@ -42,6 +44,7 @@ impl Default for ContextConfig {
             cluster: Cluster::default(),
             work: Work::default(),
             sharded: false,
+            remote_keys: None,
         }
     }
 }
@@ -107,6 +110,7 @@ impl Context {
             let mut job = Job::new(self.model, positions.len(), self.all.ranks());
             (job.replicas, job.batch, job.grain) = (config.replicas, batch, grain);
             (job.work, job.shard) = (config.work, Some(config.sharded));
+            job.remote_keys = config.remote_keys;
             job.blocks = (0..job.blocks.len())
                 .map(|it| load(attention, it))
                 .collect();

@@ -183,6 +183,8 @@ pub struct Job {
     pub shard: Option<bool>,
     /// Unset, the blocks' matrices are counted, and all train with AdamW.
     pub storage: Option<Storage>,
+    /// The most [`Strategy::remote_keys`] that a plan may have. Unset, only the cluster's memory limits them.
+    pub remote_keys: Option<usize>,
     /// The sizes in which attention selects.
     pub grain: Grain,
     /// One for each block.
@@ -201,6 +203,7 @@ impl Job {
             work: Work::default(),
             shard: None,
             storage: None,
+            remote_keys: None,
             grain: Grain::default(),
             blocks: vec![BlockLoad::dense(); model.layers.min(256)],
         }

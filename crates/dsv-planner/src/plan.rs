@@ -74,7 +74,8 @@ pub fn plan(job: &Job, cluster: &Cluster) -> Result<Plan, Error> {
     cluster.check_holds(job.gpus)?;
     let ranks = job.ranks();
     let heads = job.model.heads;
-    let strategies = Strategy::all(ranks, heads).into_iter();
+    let allowed = |it: &Strategy| job.remote_keys.is_none_or(|most| it.remote_keys() <= most);
+    let strategies = Strategy::all(ranks, heads).into_iter().filter(allowed);
     let grids: Vec<_> = strategies.map(|it| Grid::new(job, cluster, it)).collect();
     let within = |allowance: f64| -> Option<Vec<BlockPlan>> {
         let mut plans: Vec<BlockPlan> = Vec::new();
@@ -101,7 +102,7 @@ pub fn plan(job: &Job, cluster: &Cluster) -> Result<Plan, Error> {
         let plans = vec![BlockPlan::even(strategy, heads); job.model.layers];
         let baseline = simulate(job, cluster, &plans)?;
         let seconds = baseline.step_seconds;
-        let comparable = baseline.fits || !best.fits;
+        let comparable = allowed(&strategy) && (baseline.fits || !best.fits);
         // The same heads, summed in another order, can take longer by a rounding error.
         if comparable && seconds < best.step_seconds && seconds > best.step_seconds * (1.0 - 1e-9) {
             best = baseline;

@@ -94,6 +94,14 @@ impl Strategy {
         self.head_ranks.saturating_mul(self.sequence_ranks)
     }
 
+    /// The most keys of other ranks that a rank holds until the backward pass, for each of its own.
+    pub fn remote_keys(self) -> usize {
+        match self.routing {
+            Routing::Ring => 0,
+            Routing::Direct | Routing::AllGather => self.sequence_ranks.saturating_sub(1),
+        }
+    }
+
     /// The HP group and the SP group of `rank`.
     pub fn place(self, rank: usize) -> (usize, usize) {
         match self.order {

@@ -42,6 +42,8 @@ pub(crate) struct Loading<'a> {
     pub work: Work,
     /// The first so many blocks keep their frozen matrices on the host.
     pub streamed: usize,
+    /// What a step's memory leaves for the keys of other ranks, in units of this rank's own.
+    pub remote_keys: Option<usize>,
 }
 
 impl Loading<'_> {
@@ -196,7 +198,8 @@ impl Loading<'_> {
             return Ok(None);
         };
         let parallel = &self.config.parallel;
-        let settings = parallel.context(group.ranks(), self.work)?;
+        let mut settings = parallel.context(group.ranks(), self.work)?;
+        settings.remote_keys = self.remote_keys;
         let context = Context::new(group, self.config.planned_model(), settings)?;
         let weights = if parallel.shard {
             "sharded"

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use burn::tensor::{DType, Device};
 use dsv_dit::{Dit, Preset};
-use dsv_planner::{Job, Plan, Work};
+use dsv_planner::{Plan, Work};
 use serde::Serialize;
 
 use crate::config::Config;
@@ -124,7 +124,7 @@ pub fn fit(
         host: None,
         ranks: 1,
     };
-    let plan = room.plan::<Dit>(&config, tokens)?;
+    let plan = room.plan::<Dit>(&config, tokens, 0)?;
     Ok(Fit {
         fits: plan.advice.is_none(),
         memory_gib: plan.needed / GIB,
@@ -154,27 +154,18 @@ pub fn plan(
         Some(run) => run.config.clone(),
         None => resolve(settings, report)?,
     };
-    let model = &config.model;
-    let mut attention = config.attention.clone();
-    if run.is_none() {
-        attention.dense_steps = Some(0);
-        attention.density.get_or_insert(attention.mean_density);
-    }
-    let mut attention = attention.init(
-        model.layers,
-        model.heads,
-        model.head_dim,
-        0,
-        &Device::flex(),
-    )?;
-    if let Some(run) = &run {
-        attention.restore(run.checkpoint.attention()?)?;
-        if (0..model.layers).all(|block| attention.budgets(block).is_none()) {
-            report(Event::Note("every block of that run is still dense".into()));
+    let attention = match &run {
+        Some(run) => {
+            let mut attention = config.new_attention(&Device::flex())?;
+            attention.restore(run.checkpoint.attention()?)?;
+            if (0..config.model.layers).all(|block| attention.budgets(block).is_none()) {
+                report(Event::Note("every block of that run is still dense".into()));
+            }
+            attention
         }
-    }
-    let mut job = Job::new(config.planned_model(), tokens, gpus);
-    (job.replicas, job.batch) = (config.parallel.replicas, config.train.batch);
+        None => memory::unprofiled(&config)?,
+    };
+    let mut job = memory::job(&config, &attention, [tokens, gpus]);
     job.shard = settings.get("parallel.shard")?;
     let census = Census::of::<Dit>(&config)?;
     job.storage = Some(memory::storage(
@@ -184,13 +175,11 @@ pub fn plan(
         DType::BF16,
         0,
     ));
-    dsv_comm::describe(&attention, &mut job);
     let mut cluster = config.parallel.cluster()?;
     if let Some(gib) = settings.get("train.memory_gib")? {
         cluster = cluster.with_memory(gib);
     }
     // As in a run, blocks save their attention where there is room.
-    job.work = Work::TrainSavingAttention;
     let saving = dsv_planner::plan(&job, &cluster)?;
     if saving.fits {
         return Ok(saving);

@@ -164,6 +164,7 @@ fn measure(
         ranks,
         work: Work::Sample,
         streamed: memory::plan_sampling::<Dit>(&config, tokens, &compute, ranks, quiet)?,
+        remote_keys: None,
     };
     let after = loading.pipeline(
         encoders.clone(),

@@ -152,6 +152,7 @@ fn prepare<M: BlockModel>(
         ranks,
         work: plan.work(config.model.layers),
         streamed: plan.streamed_blocks,
+        remote_keys: Some(plan.remote_keys),
     };
     let checkpoint = checkpoint.map(Rc::new);
     let mut origin = None;

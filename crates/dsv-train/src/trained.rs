@@ -101,6 +101,7 @@ impl<M: BlockModel> Trained<M> {
             ranks,
             work: Work::Sample,
             streamed: memory::plan_sampling::<M>(&config, tokens, &compute, ranks, report)?,
+            remote_keys: None,
         };
         let (encoders, negative) = (Arc::new(encoders), &config.sample.negative_prompt);
         let (pipeline, loaded, texts) = std::thread::scope(|scope| {

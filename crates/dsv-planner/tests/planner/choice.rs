@@ -121,6 +121,26 @@ fn small_plans_equal_brute_force_with_and_without_room() {
 }
 
 #[test]
+fn a_limit_on_remote_keys_leaves_the_fastest_strategy_within_it() {
+    // Two heads cannot fill eight ranks, and slow links favour few bytes.
+    let mut job = Job::new(Model::new(1, 2, 128, 512), 131_072, 8);
+    job.blocks = vec![BlockLoad::sparse(vec![0.01; 2])];
+    let cluster = cluster(8, 5.0, 5.0, 80.0);
+    let cases = [
+        (7, Strategy::sequence_wise(8, Routing::Direct)),
+        (6, Strategy::new(2, 4, Order::HeadsInside, Routing::Direct)),
+        (3, Strategy::new(2, 4, Order::HeadsInside, Routing::Direct)),
+        (2, Strategy::new(2, 4, Order::HeadsInside, Routing::Ring)),
+    ];
+    for (most, expected) in cases {
+        job.remote_keys = Some(most);
+        let found = plan(&job, &cluster).unwrap();
+        assert_eq!(found.blocks[0].plan.strategy, expected, "{most}");
+        assert_eq!(found.out_of_memory.is_empty(), most == 7);
+    }
+}
+
+#[test]
 fn no_baseline_beats_the_plan() {
     for seed in 0..150 {
         let at = seed as usize;

@@ -77,6 +77,16 @@ impl Parallel {
         Err(Error::Config(problem))
     }
 
+    /// The strategy of every block on `ranks`, unless the planner is to choose.
+    pub fn strategy(&self, ranks: usize) -> Option<Strategy> {
+        (self.head_ranks.is_some() || self.routing.is_some()).then(|| {
+            let heads = self.head_ranks.unwrap_or(1);
+            let routing = self.routing.unwrap_or_default();
+            let sp_groups = ranks / self.replicas / heads;
+            Strategy::new(heads, sp_groups, Order::HeadsInside, routing)
+        })
+    }
+
     pub fn cluster(&self) -> Result<Cluster, Error> {
         let given = self.cluster.as_deref().map(Cluster::read);
         Ok(given.transpose()?.unwrap_or_default())
@@ -86,12 +96,7 @@ impl Parallel {
         let mut context = ContextConfig::default();
         (context.replicas, context.sharded) = (self.replicas, self.shard);
         (context.layout, context.cluster, context.work) = (self.layout, self.cluster()?, work);
-        if self.head_ranks.is_some() || self.routing.is_some() {
-            let heads = self.head_ranks.unwrap_or(1);
-            let routing = self.routing.unwrap_or_default();
-            let sp_groups = ranks / self.replicas / heads;
-            context.strategy = Some(Strategy::new(heads, sp_groups, Order::HeadsInside, routing));
-        }
+        context.strategy = self.strategy(ranks);
         Ok(context)
     }
 }

@@ -1,5 +1,6 @@
 //! Whether a job fits its device, and how: which blocks keep their graph, and which are streamed.
 
+mod split;
 mod storage;
 
 use std::fs::read_to_string;
@@ -11,6 +12,7 @@ use dsv_planner::{Memory, Work};
 use crate::config::Config;
 use crate::device::ComputeDevice;
 use crate::{DeviceChoice, Error, Event, Ranks, Report};
+pub(crate) use split::{job, unprofiled};
 use storage::advice;
 pub(crate) use storage::{Census, storage};
 
@@ -37,6 +39,8 @@ pub(crate) struct Plan {
     pub streamed_blocks: usize,
     /// The first so many keep their input on the host.
     pub offloaded_blocks: usize,
+    /// The most [`dsv_planner::Strategy::remote_keys`] that there is room for.
+    pub remote_keys: usize,
     /// The peak in bytes.
     pub needed: f64,
     /// What to change, if that is over the limit.
@@ -123,8 +127,13 @@ impl Room {
         }
     }
 
-    /// How a training step of `tokens` best uses it.
-    pub fn plan<M: BlockModel>(self, config: &Config, tokens: usize) -> Result<Plan, Error> {
+    /// How a training step of `tokens` best uses it, where a graph holds so many `remote_keys` for each of its own.
+    pub fn plan<M: BlockModel>(
+        self,
+        config: &Config,
+        tokens: usize,
+        remote_keys: usize,
+    ) -> Result<Plan, Error> {
         let least = config.train.keep_blocks.unwrap_or(1);
         let (streamed, memory) =
             self.streaming::<M>(config, Work::Train, tokens, |it| it.peak(least))?;
@@ -153,18 +162,25 @@ impl Room {
         let offloaded = config.train.offload_blocks.unwrap_or(fewest(0).max(wanted));
         let memory = memory.offloading(offloaded);
         let room = self.budget.unwrap_or(memory.peak(1) + BLIND_GRAPHS);
+        // Each graph holds K and V, and one block has their gradients.
+        let keys = |kept: usize| 2.0 * (kept.max(1) + 1) as f64 * memory.input();
+        let peak = |kept, saved| memory.peak_saving(kept, saved) + remote_keys as f64 * keys(kept);
         // A byte spares more time as attention's output than in a graph, so outputs come first.
-        let fits = |kept, saved| memory.peak_saving(kept, saved) <= room;
+        let fits = |kept, saved| peak(kept, saved) <= room;
         let most = (1..=layers).rfind(|&kept| fits(kept, savable(kept)));
         let kept = config.train.keep_blocks.or(most).unwrap_or(1).min(layers);
         let saved = (0..=savable(kept)).rfind(|&saved| fits(kept, saved));
-        let needed = memory.peak_saving(kept, saved.unwrap_or(0));
-        let exceeded = self.limit.filter(|&limit| needed > limit);
+        let saved = saved.unwrap_or(0);
+        // Remote keys are no reason to refuse: another split or a narrow selection does without them.
+        let own = memory.peak_saving(kept, saved);
+        let exceeded = self.limit.filter(|&limit| own > limit);
+        let needed = peak(kept, saved);
         Ok(Plan {
             kept_blocks: kept,
-            saved_blocks: saved.unwrap_or(0),
+            saved_blocks: saved,
             streamed_blocks: streamed,
             offloaded_blocks: offloaded.min(layers - kept),
+            remote_keys: ((room - own) / keys(kept)) as usize,
             needed,
             advice: exceeded.map(|limit| advice(&memory, config, limit)),
             copies: self.budget.map_or(1.0, |budget| budget / needed),
@@ -229,9 +245,15 @@ pub(crate) fn plan<M: BlockModel>(
     report: &mut Report,
 ) -> Result<Plan, Error> {
     let room = Room::of(config, compute, ranks);
-    let mut plan = room.plan::<M>(config, tokens)?;
+    let remote_keys = split::remote_keys(config, tokens, room.ranks)?;
+    let mut plan = room.plan::<M>(config, tokens, remote_keys)?;
     // A recomputed block communicates again, so all ranks must recompute and save the same ones.
-    for count in [&mut plan.kept_blocks, &mut plan.saved_blocks] {
+    // They also share one split.
+    for count in [
+        &mut plan.kept_blocks,
+        &mut plan.saved_blocks,
+        &mut plan.remote_keys,
+    ] {
         *count = ranks.gather(*count)?.into_iter().fold(*count, usize::min);
     }
     let text = room.compare(config, plan.needed);

@@ -31,6 +31,30 @@ fn less_memory_recomputes_more_blocks_and_changes_no_result() {
     }
 }
 
+#[test]
+fn the_keys_of_other_ranks_cost_graphs_or_else_limit_the_split() {
+    let folder = Folder::new();
+    let train = "train short.toml --size 4x64x64 --limit 2 --ranks 8 --density 0.07 --dense-steps 0 \
+                 --set train={batch=4,eval_samples=1,steps=1} --set model={layers=8,heads=8,head_dim=8}";
+    let (_, log) = folder.dsv(&format!("{train} --set parallel.routing=ring --out ring"));
+    assert!(log.contains("8 of 8 blocks keep"), "{log}");
+
+    // The log rounds to hundredths.
+    let enough = number_after(&log, "a step needs about ") + 0.005;
+    let tight = format!("{train} --set train.memory_gib={enough}");
+    let kept = |flags: &str| number_after(&folder.dsv(&format!("{tight} {flags}")).1, "; ");
+    assert_eq!(kept("--set parallel.head_ranks=8 --out heads"), 8.0);
+    let gathering = kept("--set parallel.routing=all-gather --out gathering");
+    assert!((2.0..8.0).contains(&gathering), "{gathering}");
+
+    // On so short a sequence the planner's first choice is to gather.
+    assert_eq!(kept("--out planned"), gathering);
+    folder.assert_same("gathering", "planned");
+    assert_eq!(kept("--set train={keep_blocks=8,steps=7} --out all"), 8.0);
+    let bytes = &folder.metrics("all")[6]["bytes"];
+    assert!(bytes["heads"].as_u64() > Some(0), "{bytes}");
+}
+
 /// The estimate and the process's peak in GiB, over two steps and a save.
 #[cfg(target_os = "linux")]
 fn estimate_and_peak(flags: &str, variables: &[(&str, &str)]) -> (f64, f64) {
