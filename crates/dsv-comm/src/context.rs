@@ -12,7 +12,7 @@ use dsv_planner::{
 };
 
 use crate::attention::{SpGroup, grain};
-use crate::planning::{Orders, Planning};
+use crate::planning::{Orders, Planning, describe};
 use crate::{Error, Group, Split};
 
 /// How a run is spread over its ranks.
@@ -108,12 +108,10 @@ impl Context {
         let placement = Placement::new(positions, grain.span(), group.ranks(), config.layout)?;
         let orders = (group.rank() == 0).then(|| {
             let mut job = Job::new(self.model, positions.len(), self.all.ranks());
-            (job.replicas, job.batch, job.grain) = (config.replicas, batch, grain);
+            (job.replicas, job.batch) = (config.replicas, batch);
             (job.work, job.shard) = (config.work, Some(config.sharded));
             job.remote_keys = config.remote_keys;
-            job.blocks = (0..job.blocks.len())
-                .map(|it| load(attention, it))
-                .collect();
+            describe(attention, &mut job);
             let orders = self.planning().orders(job, config);
             orders.map_err(|error| error.to_string())
         });
