@@ -2,6 +2,7 @@
 //! else that of the ranks, so that every rank and every repeat gets the same bits.
 
 use burn::tensor::Tensor;
+use dsv_layers::interleave;
 use dsv_planner::Kind;
 
 use crate::node::{Pullback, attach};
@@ -14,14 +15,16 @@ pub(crate) type Cut<'a> = (usize, &'a [usize]);
 
 /// A collective under way. All ranks wait for it at the same point among their calls.
 #[must_use]
-pub struct Pending(Box<dyn FnOnce() -> Result<Tensor<1>, Error>>);
+pub struct Pending<T = Tensor<1>>(Box<dyn FnOnce() -> Result<T, Error>>);
 
-impl Pending {
+impl<T> Pending<T> {
     /// Its result. With NCCL it is the device that waits, and the host goes on.
-    pub fn wait(self) -> Result<Tensor<1>, Error> {
+    pub fn wait(self) -> Result<T, Error> {
         self.0()
     }
+}
 
+impl Pending {
     fn native(transfer: Transfer) -> Self {
         Self(Box::new(|| Ok(transfer()?.remove(0))))
     }
@@ -49,7 +52,8 @@ impl Group {
                 self.ranks()
             )));
         }
-        Ok(self.start_all_gather(shard)?.wait()?.narrow(0, 0, len))
+        let pieces = self.start_all_gather(shard)?.wait()?;
+        Ok(Tensor::cat(pieces, 0).narrow(0, 0, len))
     }
 
     /// Begins an [`all_reduce`](Self::all_reduce).
@@ -72,18 +76,19 @@ impl Group {
         }
     }
 
-    /// Begins to lay every rank's `shard` end to end. All have one length.
-    pub fn start_all_gather(&self, shard: Tensor<1>) -> Result<Pending, Error> {
+    /// Begins to gather every rank's `shard`. All have one length. They come in the ranks' order, as
+    /// one tensor each or, from NCCL, end to end in a single one.
+    pub fn start_all_gather(&self, shard: Tensor<1>) -> Result<Pending<Vec<Tensor<1>>>, Error> {
         let shard = shard.inner();
         let shape = shard.dims();
         if let Some(transfer) = self.start_native(Collective::AllGather, &shard, shape[0]) {
-            return transfer.map(Pending::native);
+            return transfer.map(Pending);
         }
         let form = Form::of(&shard);
         let parts = vec![Some(shard); self.ranks()];
         let incoming = self.start(Kind::Collectives, &form, parts, |_| shape)?;
-        let joined = || Ok(concatenate(incoming.wait()?, 0).expect("this rank's shard"));
-        Ok(Pending(Box::new(joined)))
+        let shards = || Ok(incoming.wait()?.into_iter().flatten().collect());
+        Ok(Pending(Box::new(shards)))
     }
 
     /// This rank's part of `x`, once zeros have padded that to equal parts. It is a copy, so `x` can
@@ -135,19 +140,25 @@ impl Group {
     }
 
     /// Every rank holds a part of each of the `rows`, as long as all others. `work` gets some whole
-    /// rows on each rank, and the result has this rank's part of what it makes of them all.
+    /// rows on each rank. The result has this rank's part of what it makes of them all, in runs of rows.
     pub fn map_rows(
         &self,
         rows: Tensor<2>,
         work: impl FnOnce(Tensor<2>) -> Tensor<2>,
-    ) -> Result<Tensor<2>, Error> {
+    ) -> Result<Vec<Tensor<2>>, Error> {
         let [count, each] = rows.dims();
-        let (form, ranks) = (Form::of(&rows), self.ranks());
+        let (form, ranks, kind) = (Form::of(&rows), self.ranks(), Kind::Collectives);
         let counts = Vec::from_iter((0..ranks).map(|rank| (count + rank) / ranks));
         let (by_row, by_part) = ((0, &counts[..]), (1, &vec![each; ranks][..]));
-        let swap = |x, split, join| self.swap(Kind::Collectives, &form, x, [0, 0], split, join);
-        let whole = swap(Some(rows), by_row, by_part)?;
-        Ok(swap(whole.map(work), by_part, by_row)?.expect("there is a row"))
+        let own = counts[self.rank()];
+        let by_rank = |whole| {
+            let rows = work(whole).reshape([-1]).chunk(own, 0);
+            interleave(rows, ranks, form.dtype).reshape([ranks * own, each])
+        };
+        let whole = self.swap(kind, &form, Some(rows), [0, 0], by_row, by_part)?;
+        let parts = cut(whole.map(by_rank).as_ref(), 0, &vec![own; ranks]);
+        let runs = self.start(kind, &form, parts, |from| [counts[from], each])?;
+        Ok(runs.wait()?.into_iter().flatten().collect())
     }
 
     /// Every rank's `bytes`.

@@ -8,7 +8,7 @@ use burn_cubecl::kernel::into_contiguous;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use dsv_compute::launch::{CUBE, buffer, cubes_for, empty, launch, with_float};
-use dsv_compute::{cube_device, from_primitive, primitive};
+use dsv_compute::{cube_device, from_primitive, lies_by_token, primitive};
 
 /// Enough for every block's plan at a few sizes.
 const KEPT_TABLES: usize = 1024;
@@ -43,14 +43,54 @@ pub(crate) struct Block {
     pub sizes: [usize; 3],
 }
 
-/// A [`Place`] in a tensor of so many heads and tokens.
+/// How a tensor lies in a GPU's memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Order {
+    /// As attention takes it.
+    ByHead,
+    /// As a linear layer takes it.
+    ByToken,
+}
+
+impl Order {
+    /// The axes in the memory's order, or back again.
+    fn axes(self) -> [usize; 4] {
+        match self {
+            Self::ByHead => [0, 1, 2, 3],
+            Self::ByToken => [0, 2, 1, 3],
+        }
+    }
+
+    fn side(self, place: Place, [_, heads, tokens, _]: [usize; 4]) -> SideLaunch {
+        let (head_rows, token_rows) = match self {
+            Self::ByHead => (tokens, 1),
+            Self::ByToken => (1, heads),
+        };
+        let Place {
+            item,
+            heads: head_list,
+            spans,
+        } = place;
+        SideLaunch::new(
+            item,
+            head_list,
+            spans,
+            heads * tokens,
+            head_rows,
+            token_rows,
+        )
+    }
+}
+
+/// A [`Place`], with the rows from one batch item, head or token of its tensor to the next.
 #[derive(Clone, Copy, CubeType, CubeLaunch)]
 struct Side {
     item: usize,
     head_list: usize,
     span_list: usize,
-    heads: usize,
-    tokens: usize,
+    item_rows: usize,
+    head_rows: usize,
+    token_rows: usize,
 }
 
 impl Tables {
@@ -82,9 +122,9 @@ impl Tables {
 
 impl Table {
     /// The `blocks` cover all of `shape`, and each lies within its source. There is at least one.
-    pub fn assemble(&self, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
+    pub fn assemble(&self, shape: [usize; 4], order: Order, blocks: Vec<Block>) -> Tensor<4> {
         match &self.uploaded {
-            Some(table) => self.on_gpu(table, shape, blocks),
+            Some(table) => self.on_gpu(table, shape, order, blocks),
             None => self.on_cpu(shape, blocks),
         }
     }
@@ -115,14 +155,22 @@ impl Table {
         )
     }
 
-    fn on_gpu(&self, table: &Handle, shape: [usize; 4], blocks: Vec<Block>) -> Tensor<4> {
+    fn on_gpu(
+        &self,
+        table: &Handle,
+        shape: [usize; 4],
+        order: Order,
+        blocks: Vec<Block>,
+    ) -> Tensor<4> {
         let mut out = None;
         for block in blocks {
-            let side = |place: Place, [_, heads, tokens, _]: [usize; 4]| {
-                SideLaunch::new(place.item, place.heads, place.spans, heads, tokens)
+            let lies = match lies_by_token(&block.source) {
+                true => Order::ByToken,
+                false => Order::ByHead,
             };
-            let from = side(block.from, block.source.dims());
-            let source = into_contiguous(primitive(block.source.reshape([-1])));
+            let from = lies.side(block.from, block.source.dims());
+            let source =
+                into_contiguous(primitive(block.source.permute(lies.axes()).reshape([-1])));
             let len = shape.iter().product::<usize>();
             let out = &*out.get_or_insert_with(|| empty(&source, [len], source.dtype));
             let lanes = (16 / out.dtype.size()).min(1 << shape[3].trailing_zeros());
@@ -140,7 +188,7 @@ impl Table {
                 buffer(out),
                 table,
                 from,
-                side(block.to, shape),
+                order.side(block.to, shape),
                 vectors,
                 heads,
                 tokens,
@@ -148,7 +196,8 @@ impl Table {
                 shape[3] / lanes
             ));
         }
-        from_primitive(out.expect("there is a block")).reshape(shape)
+        let (out, axes) = (from_primitive(out.expect("there is a block")), order.axes());
+        out.reshape(axes.map(|axis| shape[axis])).permute(axes)
     }
 }
 
@@ -161,8 +210,9 @@ fn row_of(
     token: usize,
     #[comptime] span: usize,
 ) -> usize {
-    let line = (side.item + item) * side.heads + table[side.head_list + head] as usize;
-    line * side.tokens + table[side.span_list + token / span] as usize * span + token % span
+    let head = table[side.head_list + head] as usize;
+    let token = table[side.span_list + token / span] as usize * span + token % span;
+    (side.item + item) * side.item_rows + head * side.head_rows + token * side.token_rows
 }
 
 #[cube(launch_unchecked)]

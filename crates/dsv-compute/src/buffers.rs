@@ -68,8 +68,20 @@ pub fn cube_device(device: &Device) -> Option<cubecl::Device> {
 
 /// Panics unless the tensor is on a CubeCL device.
 pub fn primitive(tensor: Tensor<1>) -> CubeTensor {
+    buffer_of(tensor)
+}
+
+fn buffer_of<const D: usize>(tensor: Tensor<D>) -> CubeTensor {
     let inner = tensor.inner().try_into_primitive::<Cube>();
     <Cube as Buffers>::into_buffer(inner.expect("the tensor is on a CubeCL device"))
+}
+
+/// Whether `[batch, heads, tokens, width]` lies on a CubeCL device with each token's heads together.
+pub fn lies_by_token(x: &Tensor<4>) -> bool {
+    cube_device(&x.device()).is_some() && {
+        let buffer = buffer_of(x.clone());
+        buffer.meta.strides()[1] < buffer.meta.strides()[2]
+    }
 }
 
 /// Undoes [`primitive`].

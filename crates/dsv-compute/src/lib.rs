@@ -21,7 +21,8 @@ pub mod stream;
 mod toolkit;
 
 pub use buffers::{
-    Buffers, cube_device, from_primitive, integers_from_primitive, primitive, read_beside,
+    Buffers, cube_device, from_primitive, integers_from_primitive, lies_by_token, primitive,
+    read_beside,
 };
 pub use host::{HostTensor, Transfer};
 pub use memory::{ExactSizes, spare_memory};

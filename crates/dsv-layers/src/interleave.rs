@@ -32,16 +32,19 @@ pub fn interleave(parts: Vec<Tensor<1>>, rows: usize, dtype: DType) -> Tensor<1>
     Tensor::cat(parts.into_iter().map(cut).collect(), 1).reshape([-1])
 }
 
-/// Undoes [`interleave`] for parts of these `lens`, which keep the buffer's type.
-pub fn deinterleave(buffer: Tensor<1>, rows: usize, lens: &[usize]) -> Vec<Tensor<1>> {
+/// Undoes [`interleave`] for parts of these `lens`, which keep the buffer's type. The buffer is given
+/// as `pieces` of equally many rows.
+pub fn deinterleave(pieces: Vec<Tensor<1>>, rows: usize, lens: &[usize]) -> Vec<Tensor<1>> {
     assert_even(lens, rows);
-    let values = lens.iter().sum();
-    assert_eq!(buffer.dims(), [values], "the buffer's length");
-    if takes(&buffer, [buffer.dtype(); 2], values) {
-        return tensors(kernels::deinterleave(&to_read([buffer])[0], rows, lens));
+    assert_even(&[rows], pieces.len());
+    let (values, dtype) = (lens.iter().sum(), pieces[0].dtype());
+    let fits = |it: &Tensor<1>| it.dims() == [values / pieces.len()] && it.dtype() == dtype;
+    assert!(pieces.iter().all(fits), "the pieces' lengths and types");
+    if takes(&pieces[0], [dtype; 2], values) {
+        return tensors(kernels::deinterleave(&to_read(pieces), rows, lens));
     }
     let widths = lens.iter().map(|len| len / rows).collect();
-    let parts = buffer
+    let parts = Tensor::cat(pieces, 0)
         .reshape([rows, values / rows])
         .split_with_sizes(widths, 1);
     parts.into_iter().map(|it| it.reshape([-1])).collect()
@@ -81,8 +84,11 @@ mod tests {
             }
             assert_eq!(buffer.clone().try_into_vec_as::<f32>().unwrap(), expected);
             let lens = Vec::from_iter(widths.iter().map(|width| rows * width));
-            for (part, found) in deinterleave(buffer, rows, &lens).into_iter().enumerate() {
-                assert_eq!(found.try_into_vec_as::<f32>().unwrap(), values(part));
+            for pieces in (1..=rows).filter(|pieces| rows % pieces == 0) {
+                let found = deinterleave(buffer.clone().chunk(pieces, 0), rows, &lens);
+                for (part, found) in found.into_iter().enumerate() {
+                    assert_eq!(found.try_into_vec_as::<f32>().unwrap(), values(part));
+                }
             }
         }
     }

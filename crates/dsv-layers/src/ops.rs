@@ -2,7 +2,7 @@
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Tensor};
-use dsv_compute::INDEX_LIMIT;
+use dsv_compute::{INDEX_LIMIT, lies_by_token};
 
 use crate::gpu::fp8::ROW_MULTIPLE;
 use crate::layer::Layer;
@@ -318,7 +318,7 @@ pub fn split_heads(y: Projected, heads: usize) -> Tensor<4> {
 /// `[batch, heads, tokens, head_dim]` as `[batch, tokens, width]`.
 pub fn merge_heads(x: Tensor<4>) -> Tensor<3> {
     let [batch, heads, tokens, head_dim] = x.dims();
-    let [by_token] = match on_gpu(&x) && fused(&x, head_dim) {
+    let [by_token] = match on_gpu(&x) && fused(&x, head_dim) && !lies_by_token(&x) {
         true => apply::<4, 1>(Layer::Transpose, vec![x.into_dispatch()]),
         false => [x.swap_dims(1, 2)],
     };

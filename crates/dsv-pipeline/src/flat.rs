@@ -80,7 +80,7 @@ pub(crate) fn gather(
         let mut wholes = deinterleave(pending.wait()?, ranks, &lens);
         let terms = wholes.drain(rounded..).map(|it| it.cast(DType::F32));
         let sum = terms.reduce(Tensor::add);
-        let rows = sum.map(|sum| deinterleave(sum, ranks, &exact_lens));
+        let rows = sum.map(|sum| deinterleave(vec![sum], ranks, &exact_lens));
         let mut kinds = [wholes, rows.unwrap_or_default()].map(Vec::into_iter);
         let whole = |(is_exact, len): (bool, usize)| {
             let padded = kinds[usize::from(is_exact)].next();

@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 use dsv_planner::{BlockPlan, Kind, Placement};
 
 use super::sp_group::sequence_order;
-use crate::rows::{Block, Place, Table};
+use crate::rows::{Block, Order, Place, Table};
 use crate::tensors::{Form, inverse};
 use crate::{Error, Group};
 
@@ -83,14 +83,15 @@ impl HpGroup {
         &self,
         tensors: [Tensor<4>; N],
     ) -> Result<Option<[Tensor<4>; N]>, Error> {
-        self.swap(Some(tensors), [Held::Tokens, Held::Heads])
+        self.swap(Some(tensors), [Held::Tokens, Held::Heads], Order::ByHead)
     }
 
     pub fn to_tokens<const N: usize>(
         &self,
         tensors: Option<[Tensor<4>; N]>,
+        order: Order,
     ) -> Result<[Tensor<4>; N], Error> {
-        let swapped = self.swap(tensors, [Held::Heads, Held::Tokens])?;
+        let swapped = self.swap(tensors, [Held::Heads, Held::Tokens], order)?;
         Ok(swapped.expect("every rank has tokens"))
     }
 
@@ -99,6 +100,7 @@ impl HpGroup {
         &self,
         tensors: Option<[Tensor<4>; N]>,
         [before, after]: [Held; 2],
+        order: Order,
     ) -> Result<Option<[Tensor<4>; N]>, Error> {
         let Some(table) = &self.table else {
             return Ok(tensors);
@@ -124,7 +126,7 @@ impl HpGroup {
                 .as_ref()
                 .filter(|_| at != rank && !shape.contains(&0))?;
             let blocks = (0..N).map(|n| leaving(&tensors[n], member, in_order(n * batch)));
-            Some(table.assemble(shape, blocks.collect()))
+            Some(table.assemble(shape, Order::ByHead, blocks.collect()))
         };
         let sends = self.members.iter().enumerate().map(pack).collect();
         let expected = |from: usize| packed(part(after, &self.members[from]));
@@ -156,7 +158,7 @@ impl HpGroup {
                 });
             let stays = tensors.iter().filter(|_| own.heads > 0);
             let stays = stays.map(|all| leaving(&all[n], own, own.places[after as usize]));
-            table.assemble(shape, arrived.chain(stays).collect())
+            table.assemble(shape, order, arrived.chain(stays).collect())
         };
         Ok((!shape.contains(&0)).then(|| from_fn(join)))
     }

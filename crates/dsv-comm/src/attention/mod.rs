@@ -18,6 +18,7 @@ pub(crate) use mask::{pack, read_unions, unpack};
 pub(crate) use sp_group::SpGroup;
 
 use crate::node::{Pullback, attach};
+use crate::rows::Order;
 use crate::tensors::divide;
 use crate::{Error, Group};
 
@@ -141,14 +142,14 @@ pub(crate) fn attend(
                 (output, pullback) = (Some([attended.output]), Some(back));
                 own = Some((selection, attended.log_sum_exp));
             }
-            let [output] = hp_group.to_tokens(output)?;
+            let [output] = hp_group.to_tokens(output, Order::ByToken)?;
             SavedShare { output, heads: own }
         }
     };
     let pullback: Pullback<3> = Box::new(move |gradient| {
         let swapped = hp_group.to_heads([gradient])?.zip(pullback.as_ref());
         let gradients = swapped.map(|([gradient], pullback)| pullback(gradient));
-        hp_group.to_tokens(gradients.transpose()?)
+        hp_group.to_tokens(gradients.transpose()?, Order::ByHead)
     });
     Ok((attach(group, inputs, saved.output.clone(), pullback), saved))
 }

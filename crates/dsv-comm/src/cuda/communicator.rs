@@ -1,4 +1,4 @@
-//! An NCCL communicator and any copy engine, and the thread that watches them. They would wait for a
+//! An NCCL communicator, a copy engine or both, and the thread that watches them. They would wait for a
 //! dead peer or a broken link for ever, so that thread aborts them.
 
 use std::collections::VecDeque;
@@ -20,6 +20,25 @@ struct Handle(ncclComm_t, &'static Library);
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and it lies behind a mutex.
 unsafe impl Send for Handle {}
 
+impl Handle {
+    fn join(all: &Group) -> Result<Self, Error> {
+        let library = Library::get()?;
+        let mut id = ncclUniqueId { internal: [0; 128] };
+        if all.rank() == 0 {
+            // SAFETY: the id is writable.
+            library.check(unsafe { (library.unique_id)(&raw mut id) })?;
+        }
+        let bytes = all.broadcast_bytes(&id.internal.map(|byte| byte as u8))?;
+        (id.internal.iter_mut().zip(bytes)).for_each(|(to, byte)| *to = byte as _);
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: `raw` is writable.
+        library.check(unsafe {
+            (library.init_rank)(&raw mut raw, all.ranks() as _, id, all.rank() as _)
+        })?;
+        Ok(Self(raw, library))
+    }
+}
+
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the communicator is valid and is not used again. Unlike destroying it, aborting
@@ -30,13 +49,14 @@ impl Drop for Handle {
 
 /// What carries an exchange.
 pub(super) struct Carriers {
-    handle: Handle,
+    /// `None` where the engine reaches every rank.
+    handle: Option<Handle>,
     pub engine: Option<Engine>,
 }
 
 impl Carriers {
-    pub fn nccl(&self) -> (&'static Library, ncclComm_t) {
-        (self.handle.1, self.handle.0)
+    pub fn nccl(&self) -> Option<(&'static Library, ncclComm_t)> {
+        self.handle.as_ref().map(|it| (it.1, it.0))
     }
 }
 
@@ -55,25 +75,12 @@ pub(super) struct Communicator {
 
 impl Communicator {
     /// The GPU's context must be bound to this thread.
-    pub fn join(all: &Group, engine: Option<Engine>) -> Result<Arc<Self>, Error> {
-        let library = Library::get()?;
-        let mut id = ncclUniqueId { internal: [0; 128] };
-        if all.rank() == 0 {
-            // SAFETY: the id is writable.
-            library.check(unsafe { (library.unique_id)(&raw mut id) })?;
-        }
-        let bytes = all.broadcast_bytes(&id.internal.map(|byte| byte as u8))?;
-        (id.internal.iter_mut().zip(bytes)).for_each(|(to, byte)| *to = byte as _);
-        let mut raw = std::ptr::null_mut();
-        // SAFETY: `raw` is writable.
-        library.check(unsafe {
-            (library.init_rank)(&raw mut raw, all.ranks() as _, id, all.rank() as _)
-        })?;
+    pub fn join(all: &Group, engine: Option<Engine>, with_nccl: bool) -> Result<Arc<Self>, Error> {
+        let handle = with_nccl.then(|| Handle::join(all)).transpose()?;
         let communicator = Arc::new(Self {
             state: Mutex::default(),
             mailbox: all.mailbox().clone(),
         });
-        let handle = Handle(raw, library);
         communicator.state().carriers = Some(Carriers { handle, engine });
         let watched = Arc::downgrade(&communicator);
         std::thread::spawn(move || {
@@ -121,7 +128,7 @@ impl Communicator {
         let mailbox = &self.mailbox;
         mailbox.check()?;
         let mut state = self.state();
-        if let Some((library, raw)) = state.carriers.as_ref().map(Carriers::nccl) {
+        if let Some((library, raw)) = state.carriers.as_ref().and_then(Carriers::nccl) {
             let mut status = 0;
             // SAFETY: the communicator is valid, and `status` is writable.
             let asked = unsafe { (library.async_error)(raw, &raw mut status) };

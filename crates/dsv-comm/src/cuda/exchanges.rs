@@ -26,6 +26,8 @@ pub(super) struct Exchanges {
     progress: Progress,
     /// The peers that the copy engine reaches.
     near: BTreeSet<usize>,
+    /// Where it reaches all, NCCL is not started, which spares its memory.
+    pub uses_nccl: bool,
     pub host_waits: bool,
 }
 
@@ -40,20 +42,18 @@ impl Exchanges {
         let engine =
             (transport == CudaTransport::CopyEngine).then(|| Engine::connect(all, &stream));
         let engine = engine.transpose()?;
+        let near = BTreeSet::from_iter(engine.iter().flat_map(Engine::peers));
+        let uses_nccl = engine.is_none() || near.len() + 1 < all.ranks();
         Ok(Self {
-            near: engine.iter().flat_map(Engine::peers).collect(),
-            communicator: Communicator::join(all, engine)?,
+            communicator: Communicator::join(all, engine, uses_nccl)?,
+            near,
+            uses_nccl,
             before: context.new_event(None).map_err(failed("making an event"))?,
             progress: Progress::new(context).map_err(failed("making a counter"))?,
             host_waits: kernels.host_waits(),
             stream,
             kernels,
         })
-    }
-
-    /// Whether the copy engine reaches every rank, so that NCCL has nothing to carry.
-    pub fn all_are_near(&self) -> bool {
-        self.near.len() + 1 == self.communicator.mailbox.ranks()
     }
 
     /// Each buffer goes with its peer.
@@ -70,7 +70,9 @@ impl Exchanges {
                 // the stream has run out.
                 unsafe { engine.enqueue(lists) }.map_err(failed("copying through a window"))?;
             }
-            let (nccl, raw) = carriers.nccl();
+            let Some((nccl, raw)) = carriers.nccl() else {
+                return Ok(());
+            };
             let calls = [nccl.send, nccl.receive].into_iter().zip(lists);
             let mut calls = calls.flat_map(|(call, list)| {
                 let far = list.iter().filter(|(peer, _)| !self.near.contains(peer));
@@ -94,7 +96,7 @@ impl Exchanges {
         })
     }
 
-    /// NCCL's own. The buffers are the input and the result.
+    /// NCCL's own, where it is used. The buffers are the input and the result.
     pub fn collective(
         self: &Arc<Self>,
         collective: Collective,
@@ -105,7 +107,7 @@ impl Exchanges {
         let sums = buffers[1].len / size_of::<f32>();
         let own = self.communicator.mailbox.rank;
         self.start(buffers.map(|it| (own, it)).into(), |carriers, stream, _| {
-            let (nccl, raw) = carriers.nccl();
+            let (nccl, raw) = carriers.nccl().expect("NCCL is used");
             // SAFETY: as for sends and receives, and the result was sized for this collective.
             nccl.check(unsafe {
                 match collective {

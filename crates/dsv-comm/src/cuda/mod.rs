@@ -108,7 +108,7 @@ impl Transport for Cuda {
                 .collective(collective, [pin(x.clone())?, pin(result.clone())?])?;
             Ok(Box::new(move || flight.wait().map(|()| vec![result])))
         };
-        (!self.0.all_are_near()).then(start)
+        self.0.uses_nccl.then(start)
     }
 
     fn drain(&self) -> Result<(), Error> {

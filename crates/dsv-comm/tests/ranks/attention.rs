@@ -39,6 +39,15 @@ pub struct Case {
     pub waits_for_each: u64,
 }
 
+/// The same values, after a model has merged their heads. Their gradient then lies in memory as a model's does.
+fn through_a_model(x: Tensor<4>) -> Tensor<4> {
+    let [batch, heads, tokens, width] = x.dims();
+    let merged = dsv_layers::merge_heads(x);
+    merged
+        .reshape([batch, tokens, heads, width])
+        .swap_dims(1, 2)
+}
+
 /// The output and the three gradients. `between` runs after the forward pass.
 fn both_passes(
     [q, k, v, gradient]: [Tensor<4>; 4],
@@ -84,7 +93,9 @@ impl Case {
         let (first, mut turning) = (group.counts(), group.counts());
         let found = both_passes(
             self.inputs.each_ref().map(|x| rows(x, 2, &own)),
-            |inputs| attention(group, &placement, &plan, inputs, selection).unwrap(),
+            |inputs| {
+                through_a_model(attention(group, &placement, &plan, inputs, selection).unwrap())
+            },
             || (between, turning) = (group.traffic(), group.counts()),
         );
         group.check().unwrap();

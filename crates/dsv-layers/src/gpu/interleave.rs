@@ -44,21 +44,27 @@ pub fn interleave(parts: &[CubeTensor], rows: usize, dtype: DType) -> CubeTensor
     out
 }
 
-pub fn deinterleave(packed: &CubeTensor, rows: usize, lens: &[usize]) -> Vec<CubeTensor> {
-    let parts = Vec::from_iter(lens.iter().map(|&len| empty(packed, [len], packed.dtype)));
+pub fn deinterleave(pieces: &[CubeTensor], rows: usize, lens: &[usize]) -> Vec<CubeTensor> {
+    let like = &pieces[0];
+    let parts = Vec::from_iter(lens.iter().map(|&len| empty(like, [len], like.dtype)));
     let (lanes, launches) = launches(&parts, rows);
-    for (parts, first) in launches {
-        with_float!(F of packed, launch!(
-            unpack_rows::<F>,
-            &packed.client,
-            grid(parts, lanes),
-            CUBE,
-            lanes,
-            buffer(packed),
-            list(parts),
-            first,
-            rows
-        ));
+    let held = rows / pieces.len();
+    for (at, packed) in pieces.iter().enumerate() {
+        for &(parts, first) in &launches {
+            with_float!(F of packed, launch!(
+                unpack_rows::<F>,
+                &packed.client,
+                grid(parts, lanes * pieces.len()),
+                CUBE,
+                lanes,
+                buffer(packed),
+                list(parts),
+                first,
+                rows,
+                at * held,
+                held
+            ));
+        }
     }
     parts
 }
@@ -85,22 +91,25 @@ fn pack_rows<I: Float, O: Float, N: Size>(
     }
 }
 
+/// Of all the `rows`, `packed` has so many `held` ones from `first_row` on.
 #[cube(launch_unchecked)]
 fn unpack_rows<F: Float, N: Size>(
     packed: &[Vector<F, N>],
     parts: &mut Sequence<Box<[Vector<F, N>]>>,
     first: usize,
     rows: usize,
+    first_row: usize,
+    held: usize,
 ) {
-    let row = packed.len() / rows;
+    let row = packed.len() / held;
     let mut column = first;
     #[unroll]
     for i in 0..parts.len() {
-        let vectors = parts.index(i).len();
-        let width = vectors / rows;
+        let width = parts.index(i).len() / rows;
         if CUBE_POS_Y as usize == i {
-            for at in range_stepped(start(), vectors, stride()) {
-                parts.index_mut(i)[at] = packed[at / width * row + column + at % width];
+            for at in range_stepped(start(), held * width, stride()) {
+                let vector = packed[at / width * row + column + at % width];
+                parts.index_mut(i)[first_row * width + at] = vector;
             }
         }
         column += width;

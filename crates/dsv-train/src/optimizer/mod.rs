@@ -129,11 +129,14 @@ impl Optimizer {
             let (momenta, directions) =
                 muon.accumulate(means.take(&batch), gradients.take(&batch), step.dtype);
             means.put(&batch, momenta);
-            let update = muon::updates(directions, batch.len(), shape, step.shards)?;
-            let old = [values.take(&batch), averages.take(&batch)];
-            let [new_values, new_averages] = muon.descend(old, update, shape);
-            values.put(&batch, new_values);
-            averages.put(&batch, new_averages);
+            let mut waiting = batch.iter().copied();
+            for updates in muon::updates(directions, batch.len(), shape, step.shards)? {
+                let run = Vec::from_iter(waiting.by_ref().take(updates.dims()[0]));
+                let old = [values.take(&run), averages.take(&run)];
+                let [new_values, new_averages] = muon.descend(old, updates.reshape([-1]), shape);
+                values.put(&run, new_values);
+                averages.put(&run, new_averages);
+            }
         }
         let mut squares = Slots(std::mem::take(&mut self.square));
         for decays in [true, false] {

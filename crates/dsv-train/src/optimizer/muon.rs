@@ -43,18 +43,18 @@ pub(super) fn batches(
     batches.collect()
 }
 
-/// The updates of `count` matrices from their `directions`, both end to end. With `shards`, those
-/// are this rank's part of each matrix, and the ranks share the matrices out.
+/// The updates of `count` matrices from their `directions`, which lie end to end, in runs with a row for
+/// each. With `shards`, both are this rank's part of each matrix, and the ranks share the matrices out.
 pub(super) fn updates(
     directions: Tensor<1>,
     count: usize,
     shape: [usize; 2],
     shards: Option<&Group>,
-) -> Result<Tensor<1>, Error> {
-    let Some(group) = shards else {
-        return Ok(orthogonalise(directions, shape));
-    };
+) -> Result<Vec<Tensor<2>>, Error> {
     let len = shape[0] * shape[1];
+    let Some(group) = shards else {
+        return Ok(vec![orthogonalise(directions, shape).reshape([count, len])]);
+    };
     let update = |whole: Tensor<2>| {
         let [count, padded] = whole.dims();
         let matrices = whole.clone().narrow(1, 0, len).reshape([count * len]);
@@ -65,5 +65,5 @@ pub(super) fn updates(
         }
     };
     let parts = directions.reshape([count, len.div_ceil(group.ranks())]);
-    Ok(group.map_rows(parts, update)?.reshape([-1]))
+    Ok(group.map_rows(parts, update)?)
 }
