@@ -7,7 +7,7 @@ use dsv_compute::launch::{CUBE, buffer, empty, launch, len, list, with_float};
 
 use super::lists::{grid, longest, start, stride};
 
-/// The values in a vector, and for each launch its parts with the vector at which they start in a row.
+/// The values in a vector, and for each launch its parts with the vectors of the parts before them.
 fn launches(parts: &[CubeTensor], rows: usize) -> (usize, Vec<(&[CubeTensor], usize)>) {
     let fits = |lanes: &usize| {
         parts
@@ -19,7 +19,7 @@ fn launches(parts: &[CubeTensor], rows: usize) -> (usize, Vec<(&[CubeTensor], us
     let mut end = 0;
     let chunks = parts.chunks(longest(&parts[0].client, 1)).map(|chunk| {
         let first = end;
-        end += chunk.iter().map(len).sum::<usize>() / rows / lanes;
+        end += chunk.iter().map(len).sum::<usize>() / lanes;
         (chunk, first)
     });
     (lanes, chunks.collect())
@@ -76,18 +76,20 @@ fn pack_rows<I: Float, O: Float, N: Size>(
     first: usize,
     rows: usize,
 ) {
-    let row = packed.len() / rows;
-    let mut column = first;
+    // Every cube passes all parts, so it divides only for its own.
+    let mut before = first;
     #[unroll]
     for i in 0..parts.len() {
         let part = parts.index(i);
-        let width = part.len() / rows;
-        if CUBE_POS_Y as usize == i {
+        if CUBE_POS_Y as usize == i && start() < part.len() {
+            let row = packed.len() / rows;
+            let column = before / rows;
+            let width = part.len() / rows;
             for at in range_stepped(start(), part.len(), stride()) {
                 packed[at / width * row + column + at % width] = Vector::cast_from(part[at]);
             }
         }
-        column += width;
+        before += part.len();
     }
 }
 
@@ -101,17 +103,19 @@ fn unpack_rows<F: Float, N: Size>(
     first_row: usize,
     held: usize,
 ) {
-    let row = packed.len() / held;
-    let mut column = first;
+    let mut before = first;
     #[unroll]
     for i in 0..parts.len() {
-        let width = parts.index(i).len() / rows;
-        if CUBE_POS_Y as usize == i {
+        let vectors = parts.index(i).len();
+        if CUBE_POS_Y as usize == i && start() < vectors {
+            let row = packed.len() / held;
+            let column = before / rows;
+            let width = vectors / rows;
             for at in range_stepped(start(), held * width, stride()) {
                 let vector = packed[at / width * row + column + at % width];
                 parts.index_mut(i)[first_row * width + at] = vector;
             }
         }
-        column += width;
+        before += vectors;
     }
 }
