@@ -8,7 +8,7 @@ use crate::{Cluster, Job, Memory, Storage, Work};
 pub(crate) const GIB: f64 = (1_u64 << 30) as f64;
 /// Rounding, packing, cutting and summing what travels for the weights takes as long as so many copies
 /// of it. That was measured on two sharded ranks, and does not shrink with more.
-const WEIGHT_COPIES: f64 = 2.0;
+const WEIGHT_COPIES: f64 = 1.7;
 
 pub(crate) struct Fixed {
     pub layer_seconds: f64,

@@ -2,7 +2,8 @@
 //!
 //! The producer copies a message into the slots in turn, and counts the pieces; the consumer pulls
 //! them, and counts too. Each waits on the other's counter. A rank does its steps of an exchange one
-//! after another, so a stream can run them with no help from the host.
+//! after another, so a stream can run them with no help from the host. With the fills on a stream of
+//! their own, two ranks that share a GPU were slower.
 
 /// Memory that stays valid while `_owner` lives.
 pub(super) struct Buffer {
