@@ -53,7 +53,8 @@ impl Group {
             )));
         }
         let pieces = self.start_all_gather(shard)?.wait()?;
-        Ok(Tensor::cat(pieces, 0).narrow(0, 0, len))
+        let whole = concatenate(pieces.into_iter().map(Some).collect(), 0);
+        Ok(whole.expect("this rank's shard").narrow(0, 0, len))
     }
 
     /// Begins an [`all_reduce`](Self::all_reduce).
