@@ -85,11 +85,7 @@ impl Group {
         if let Some(transfer) = self.start_native(Collective::AllGather, &shard, shape[0]) {
             return transfer.map(Pending);
         }
-        let form = Form::of(&shard);
-        let parts = vec![Some(shard); self.ranks()];
-        let incoming = self.start(Kind::Collectives, &form, parts, |_| shape)?;
-        let shards = || Ok(incoming.wait()?.into_iter().flatten().collect());
-        Ok(Pending(Box::new(shards)))
+        self.start_gather(Kind::Collectives, shard, |_| shape)
     }
 
     /// This rank's part of `x`, once zeros have padded that to equal parts. It is a copy, so `x` can
@@ -220,9 +216,20 @@ impl Group {
         x: Tensor<D>,
         shape: impl Fn(usize) -> [usize; D],
     ) -> Result<Vec<Tensor<D>>, Error> {
+        self.start_gather(kind, x, shape)?.wait()
+    }
+
+    /// Begins a [`gather`](Self::gather).
+    fn start_gather<const D: usize>(
+        &self,
+        kind: Kind,
+        x: Tensor<D>,
+        shape: impl Fn(usize) -> [usize; D],
+    ) -> Result<Pending<Vec<Tensor<D>>>, Error> {
         let (form, parts) = (Form::of(&x), vec![Some(x.inner()); self.ranks()]);
-        let parts = self.start(kind, &form, parts, shape)?.wait()?;
-        Ok(parts.into_iter().flatten().collect())
+        let incoming = self.start(kind, &form, parts, shape)?;
+        let all = || Ok(incoming.wait()?.into_iter().flatten().collect());
+        Ok(Pending(Box::new(all)))
     }
 
     /// Sends each rank its entry of `parts`, and adds up what this one gets.
