@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use dsv_dit::Dit;
-use dsv_planner::{Job, Placement};
+use dsv_planner::Placement;
 
 use crate::config::Config;
 use crate::run::Run;
 use crate::stored::Stored;
-use crate::{Error, Settings, encoders, trained};
+use crate::{Error, Settings, encoders, memory, trained};
 
 /// Fails if `count` ranks cannot share the job: sampling or evaluating `model`, or else training.
 /// Other mistakes are left for the job itself to report.
@@ -19,8 +19,8 @@ pub fn check_ranks(count: usize, model: Option<&Path>, settings: &Settings) -> R
         return Ok(());
     };
     config.parallel.check(count, config.train.accumulate)?;
-    let mut job = Job::new(config.planned_model(), tokens, count);
-    dsv_comm::describe(&config.new_attention(&Device::flex())?, &mut job);
+    let attention = config.new_attention(&Device::flex())?;
+    let job = memory::job(&config, &attention, [tokens, count]);
     Placement::runs(tokens, job.grain.span(), count / config.parallel.replicas)?;
     Ok(())
 }
